@@ -1,0 +1,100 @@
+"""Find where a model keeps a concept, then remove or install that concept's causal effect.
+
+Names load on first use, so the command line starts at once and someone who only applies a patch never imports the
+fitting code. Only the names in `__all__` are public.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from causal_edit.auditing.report import Report
+    from causal_edit.edits import Clamp, Delta, Replace
+    from causal_edit.errors import CausalEditError, CausalEditWarning
+    from causal_edit.methods.iit import iit
+    from causal_edit.patches.record import Patch
+    from causal_edit.positions import Positions
+    from causal_edit.runtime.applying import patch
+    from causal_edit.runtime.explaining import explain
+    from causal_edit.runtime.loading import load
+    from causal_edit.runtime.merging import merge
+    from causal_edit.scm import SCM
+    from causal_edit.sites import Site
+    from causal_edit.tasks.task import Task
+    from causal_edit.workflows.alignment import Alignment, align, fix
+    from causal_edit.workflows.auditing import audit
+    from causal_edit.workflows.debiasing import debias, difference_of_means, inlp, leace, rome
+    from causal_edit.workflows.interventions import interchange, record
+    from causal_edit.workflows.sweeping import sweep
+
+__all__ = [
+    "SCM",
+    "Alignment",
+    "CausalEditError",
+    "CausalEditWarning",
+    "Clamp",
+    "Delta",
+    "Patch",
+    "Positions",
+    "Replace",
+    "Report",
+    "Site",
+    "Task",
+    "align",
+    "audit",
+    "debias",
+    "difference_of_means",
+    "explain",
+    "fix",
+    "iit",
+    "inlp",
+    "interchange",
+    "leace",
+    "load",
+    "merge",
+    "patch",
+    "record",
+    "rome",
+    "sweep",
+]
+
+_HOMES = {
+    "Alignment": "workflows.alignment",
+    "CausalEditError": "errors",
+    "CausalEditWarning": "errors",
+    "Clamp": "edits",
+    "Delta": "edits",
+    "Patch": "patches.record",
+    "Positions": "positions",
+    "Replace": "edits",
+    "Report": "auditing.report",
+    "SCM": "scm",
+    "Site": "sites",
+    "Task": "tasks.task",
+    "align": "workflows.alignment",
+    "audit": "workflows.auditing",
+    "debias": "workflows.debiasing",
+    "difference_of_means": "workflows.debiasing",
+    "explain": "runtime.explaining",
+    "fix": "workflows.alignment",
+    "iit": "methods.iit",
+    "inlp": "workflows.debiasing",
+    "interchange": "workflows.interventions",
+    "leace": "workflows.debiasing",
+    "load": "runtime.loading",
+    "merge": "runtime.merging",
+    "patch": "runtime.applying",
+    "record": "workflows.interventions",
+    "rome": "workflows.debiasing",
+    "sweep": "workflows.sweeping",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'causal_edit' has no attribute {name!r}")
+    return getattr(import_module(f"causal_edit.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

@@ -1,0 +1,101 @@
+"""The three edits. Every method reduces to these, and the runtime knows nothing else."""
+
+from dataclasses import dataclass, field, fields, replace
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from causal_edit.errors import CausalEditError
+from causal_edit.positions import Positions
+from causal_edit.sites import Site
+
+
+def clamp(hidden: Tensor, read: Tensor | None, write: Tensor | None, value: Tensor, mask: Tensor | None) -> Tensor:
+    """`hidden + (value - hidden @ read) @ write` where `mask` holds, computed in at least float32.
+
+    `value` is a constant [k], or one [..., k] per token for an interchange. Without `read` the whole vector is set.
+    """
+    precise = hidden.to(torch.promote_types(hidden.dtype, torch.float32))
+    if read is None or write is None:
+        edited = value.to(precise).expand_as(precise)
+    else:
+        edited = precise + (value.to(precise) - precise @ read.to(precise)) @ write.to(precise)
+    edited = edited.to(hidden.dtype)
+    return edited if mask is None else torch.where(mask.to(hidden.device).unsqueeze(-1), edited, hidden)
+
+
+def _shapes(edit: "Edit") -> str:
+    return ", ".join(f"{name} {list(tensor.shape)}" for name, tensor in tensors_of(edit).items())
+
+
+@dataclass(frozen=True, eq=False)
+class Clamp:
+    """`h + (value - h @ read) @ write` at the chosen tokens, with `read` [d, k], `write` [k, d] and `value` [k]."""
+
+    site: Site
+    read: Tensor = field(repr=False)
+    write: Tensor = field(repr=False)
+    value: Tensor = field(repr=False)
+    positions: Positions = field(default_factory=Positions)
+
+    def __post_init__(self) -> None:
+        shape = self.read.shape
+        if len(shape) != 2 or 0 in shape or self.write.shape != shape[::-1] or self.value.shape != shape[1:]:
+            raise CausalEditError(
+                f"A clamp needs the shapes read [d, k], write [k, d], value [k], not {_shapes(self)}."
+            )
+
+    def __str__(self) -> str:
+        return f"Clamp {self.read.shape[1]} of {self.read.shape[0]} dimensions at {self.site}, on {self.positions}"
+
+
+@dataclass(frozen=True, eq=False)
+class Delta:
+    """Adds `up @ down` to a linear layer's weight, with `down` [r, in] and `up` [out, r]."""
+
+    site: Site
+    down: Tensor = field(repr=False)
+    up: Tensor = field(repr=False)
+
+    def __post_init__(self) -> None:
+        if self.down.ndim != 2 or self.up.ndim != 2 or self.up.shape[1] != self.down.shape[0] or not self.up.numel():
+            raise CausalEditError(f"A delta needs the shapes down [r, in] and up [out, r], not {_shapes(self)}.")
+
+    def add(self, inputs: Tensor, outputs: Tensor) -> Tensor:
+        precise = inputs.to(torch.promote_types(inputs.dtype, torch.float32))
+        return (outputs + precise @ self.down.to(precise).T @ self.up.to(precise).T).to(outputs.dtype)
+
+    def __str__(self) -> str:
+        return f"Add a rank-{self.down.shape[0]} term to the linear layer at {self.site}"
+
+
+@dataclass(frozen=True, eq=False)
+class Replace:
+    """Gives the module at `site` its own `value` for one parameter, such as "weight" or "attn.c_proj.bias"."""
+
+    site: Site
+    parameter: str
+    value: Tensor = field(repr=False)
+
+    def __str__(self) -> str:
+        return f"Replace the parameter {self.parameter} {list(self.value.shape)} at {self.site}"
+
+
+Edit = Clamp | Delta | Replace
+AnyEdit = TypeVar("AnyEdit", bound=Edit)
+
+
+def tensors_of(edit: Edit) -> dict[str, Tensor]:
+    values = {item.name: getattr(edit, item.name) for item in fields(edit)}
+    return {name: value for name, value in values.items() if isinstance(value, Tensor)}
+
+
+def frozen(tensor: Tensor, device: torch.device | str = "cpu") -> Tensor:
+    """A float32 copy that shares nothing with the original."""
+    return tensor.detach().to(device, torch.float32).clone(memory_format=torch.contiguous_format)
+
+
+def frozen_edit(edit: AnyEdit, device: torch.device | str = "cpu") -> AnyEdit:
+    copies: dict = {name: frozen(tensor, device) for name, tensor in tensors_of(edit).items()}
+    return replace(edit, **copies)

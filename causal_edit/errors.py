@@ -1,0 +1,40 @@
+"""The one exception and the one warning that callers need to know."""
+
+import difflib
+from collections.abc import Collection, Iterable
+
+
+class CausalEditError(Exception):
+    """Bad input, or an edit that cannot be applied. The message names the cause and the fix."""
+
+
+class CausalEditWarning(UserWarning):
+    """The work went ahead, but its result may not be what was meant."""
+
+
+def near_matches(wanted: str, known: Iterable[str]) -> str:
+    """A sentence that lists the known names closest to `wanted`."""
+    matches = difflib.get_close_matches(wanted, list(known), n=4, cutoff=0.3)
+    return f"Near matches: {', '.join(matches)}." if matches else "Nothing has a similar name."
+
+
+def require_choice(what: str, value: object, choices: Collection[object]) -> None:
+    if value not in choices:
+        raise CausalEditError(f"Unknown {what} {value!r}. Choose from: {', '.join(map(str, choices))}.")
+
+
+def require_positive(**numbers: float | None) -> None:
+    for name, number in numbers.items():
+        if number is not None and not number > 0:
+            raise CausalEditError(f"{name} must be above 0, not {number}.")
+
+
+def first_line(error: BaseException) -> str:
+    """What another library's exception says, short enough to quote in one of ours."""
+    lines = str(error).strip().splitlines()
+    return lines[0][:300] if lines else type(error).__name__
+
+
+def printable(text: object) -> str:
+    """Text from a user or a file, with control characters spelled out so that no terminal obeys them."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in str(text))

@@ -1,0 +1,1 @@
+"""The patch record, its file format, its model card and the Hub."""

@@ -1,0 +1,142 @@
+"""Finding a patch on disk or on the Hugging Face Hub, and publishing one."""
+
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from causal_edit.errors import CausalEditError, first_line, near_matches
+from causal_edit.files import PathLike
+
+PATCH_FILE = "causal_edit.safetensors"
+_FILE_ENDINGS = (".bin", ".pt", ".pth", ".pkl", ".json")
+
+
+def is_repo_id(text: str) -> bool:
+    return re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", text, flags=re.ASCII) is not None
+
+
+def means_hub(reference: PathLike) -> bool:
+    # `out/file.safetensors` is a valid repo id too, and a typo must not become a request.
+    if not isinstance(reference, str) or not is_repo_id(reference) or "/" not in reference:
+        return False
+    return not (".safe" in reference.lower() or reference.lower().endswith(_FILE_ENDINGS))
+
+
+@contextmanager
+def hub_errors(doing: str) -> Iterator[None]:
+    """Turn the client's many failures into one line with the cause and the fix."""
+    import httpx2
+    from huggingface_hub import errors
+
+    try:
+        yield
+    except (OSError, ValueError, httpx2.HTTPError, errors.EntryNotFoundError) as error:
+        status = getattr(getattr(error, "response", None), "status_code", None)
+        if isinstance(error, errors.RevisionNotFoundError):
+            cause = "that revision does not exist (404). Check the branch, tag or commit"
+        elif isinstance(error, errors.RemoteEntryNotFoundError):
+            cause = "the repository has no such file (404). Name the file as hf://owner/name/file.safetensors"
+        elif status in (401, 403):
+            cause = f"access was refused ({status}). Check the name, and log in with `hf auth login` or set HF_TOKEN"
+        elif status == 404:
+            cause = "the repository was not found (404). Check the name, and log in if it is private"
+        elif status is not None and status >= 500:
+            cause = f"the Hub is unavailable ({status}). Try again later"
+        elif isinstance(error, errors.LocalEntryNotFoundError):
+            cause = "the Hub is unavailable or offline mode is on, and no copy is cached. Try again when online"
+        else:
+            cause = first_line(error).rstrip(".")
+        raise CausalEditError(f"Cannot {doing}: {cause}.") from error
+
+
+def find_patch_file(reference: PathLike, *, revision: str | None = None, token: str | bool | None = None) -> Path:
+    if isinstance(reference, str) and reference.startswith("hf://"):
+        from huggingface_hub import parse_hf_uri
+
+        with hub_errors(f"read the reference {reference}"):
+            uri = parse_hf_uri(reference)
+        if uri.type != "model" or (revision and uri.revision and revision != uri.revision):
+            raise CausalEditError(f"Write {reference} as hf://owner/name[@revision][/file], with one revision at most.")
+        return download(uri.id, uri.path_in_repo or PATCH_FILE, revision=uri.revision or revision, token=token)
+    path = Path(reference).expanduser()
+    if path.is_dir():
+        if not (path / PATCH_FILE).is_file():
+            raise CausalEditError(f"{reference} is a folder with no {PATCH_FILE}. Name the patch file itself.")
+        if any(path.glob("causal_edit.*.safetensors")):
+            raise CausalEditError(f"{reference} holds several patches. Name each file, or use load(folder).")
+        return path / PATCH_FILE
+    if path.is_file():
+        return path
+    if means_hub(reference):
+        return download(str(reference), PATCH_FILE, revision=revision, token=token)
+    neighbours = (file.name for file in path.parent.glob("*.safetensors"))
+    raise CausalEditError(f"There is no patch file {reference}. {near_matches(path.name, neighbours)}")
+
+
+def download(repo_id: str, filename: str, *, revision: str | None, token: str | bool | None) -> Path:
+    """The cached file. The client checks no hash, so a copy that fails ours is fetched once more."""
+    from huggingface_hub import hf_hub_download, is_offline_mode
+
+    from causal_edit.patches.container import decode
+
+    def fetch(force: bool) -> Path:
+        with hub_errors(f"download {filename} from {repo_id}"):
+            return Path(str(hf_hub_download(repo_id, filename, revision=revision, token=token, force_download=force)))
+
+    file = fetch(force=False)
+    try:
+        with file.open("rb") as stream:
+            decode(stream)
+    except CausalEditError:
+        return file if is_offline_mode() else fetch(force=True)
+    return file
+
+
+def download_if_present(repo_id: str, filename: str, *, revision: str | None, token: str | bool | None) -> Path | None:
+    """None only if the file is known not to exist. Not being able to ask is an error."""
+    from huggingface_hub import hf_hub_download, try_to_load_from_cache
+    from huggingface_hub.errors import LocalEntryNotFoundError, RemoteEntryNotFoundError
+
+    with hub_errors(f"download {filename} from {repo_id}"):
+        try:
+            return Path(str(hf_hub_download(repo_id, filename, revision=revision, token=token)))
+        except RemoteEntryNotFoundError:
+            return None
+        except LocalEntryNotFoundError:
+            if try_to_load_from_cache(repo_id, filename, revision=revision) is None:
+                raise
+            return None  # the cache remembers that the file is absent
+
+
+def publish(
+    repo_id: str,
+    files_for: Callable[[str], dict[str, bytes]],
+    *,
+    private: bool | None,
+    revision: str | None,
+    token: str | bool | None,
+    message: str,
+) -> str:
+    """Commit `files_for(full repo id)`, first creating the repository and the branch if they are new."""
+    from huggingface_hub import CommitOperationAdd, HfApi
+    from huggingface_hub.errors import RevisionNotFoundError
+
+    if not is_repo_id(repo_id):
+        raise CausalEditError(f"{repo_id!r} is not a repository name. Write it as owner/name.")
+    api = HfApi(token=token, library_name="causal-edit")
+    with hub_errors(f"publish to {repo_id}"):
+        repo_id = api.create_repo(repo_id, private=private, exist_ok=True).repo_id
+        try:
+            existing = api.model_info(repo_id, revision=revision)
+        except RevisionNotFoundError:
+            if revision is None:
+                raise
+            api.create_branch(repo_id, branch=revision, exist_ok=True)
+        else:
+            if private and not existing.private:
+                raise CausalEditError(f"{repo_id} already exists and is public. Make it private, or choose a new name.")
+            if any(file.rfilename == "config.json" for file in existing.siblings or ()):
+                raise CausalEditError(f"{repo_id} holds a model, whose card would be lost. Choose a new repository.")
+        operations = [CommitOperationAdd(name, content) for name, content in files_for(repo_id).items()]
+        return api.create_commit(repo_id, operations, commit_message=message, revision=revision).commit_url

@@ -1,0 +1,202 @@
+"""`Patch`: edits, the alignments behind them, and where they came from."""
+
+import hashlib
+import io
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from causal_edit.edits import Clamp, Delta, Edit, Replace, frozen, frozen_edit, tensors_of
+from causal_edit.errors import CausalEditError, printable, require_choice
+from causal_edit.files import PathLike, write_atomically
+from causal_edit.patches import card, container, hub
+from causal_edit.patches.manifest import FORMAT_VERSION, Base, ClampEntry, DeltaEntry, Figure, Manifest
+from causal_edit.positions import Positions
+from causal_edit.sites import Site
+
+
+@dataclass(frozen=True, eq=False)
+class Subspace:
+    """Where a variable lives: an orthonormal `basis` [d, k], and each class's mean coordinates [classes, k]."""
+
+    variable: str
+    site: Site
+    positions: Positions
+    basis: Tensor = field(repr=False)
+    classes: tuple[str, ...]
+    means: Tensor = field(repr=False)
+
+    def __post_init__(self) -> None:
+        if self.basis.ndim != 2 or self.means.shape != (len(self.classes), self.basis.shape[1]):
+            raise CausalEditError("An alignment needs the shapes basis [d, k] and means [classes, k].")
+        object.__setattr__(self, "basis", frozen(self.basis))
+        object.__setattr__(self, "means", frozen(self.means))
+
+    def clamp(self, value: str | Tensor) -> Clamp:
+        """Section 5.3.1: hold the variable at "null", a class's mean, the "mean" of class means, or a vector."""
+        if isinstance(value, str):
+            named = {"null": torch.zeros(self.basis.shape[1])}
+            if self.classes:
+                named |= {"mean": self.means.mean(dim=0), **dict(zip(self.classes, self.means, strict=True))}
+            require_choice("value", value, named)
+            value = named[value]
+        return Clamp(self.site, self.basis, self.basis.T, value, self.positions)
+
+
+@dataclass(frozen=True, eq=False)
+class Patch:
+    """Edits to one model, with their provenance. It holds tensors and JSON, and never code."""
+
+    edits: Sequence[Edit]
+    base: Base = field(default_factory=Base, repr=False, kw_only=True)
+    alignments: Sequence[Subspace] = field(default=(), kw_only=True)
+    recipe: Mapping[str, Any] = field(default_factory=dict, repr=False, kw_only=True)
+    audit: Sequence[Figure] = field(default=(), repr=False, kw_only=True)
+    limits: Sequence[str] = field(default=(), repr=False, kw_only=True)
+
+    def __post_init__(self) -> None:
+        if not self.edits or not all(isinstance(edit, Edit) for edit in self.edits):
+            raise CausalEditError("A patch needs a list of one or more Clamp, Delta or Replace edits.")
+        object.__setattr__(self, "edits", tuple(map(frozen_edit, self.edits)))
+        container.require_finite(self._tensors())
+
+    def _tensors(self) -> dict[str, Tensor]:
+        tensors = {
+            f"edits.{number}.{name}": tensor
+            for number, edit in enumerate(self.edits)
+            for name, tensor in tensors_of(edit).items()
+        }
+        for number, alignment in enumerate(self.alignments):
+            tensors |= {f"alignments.{number}.basis": alignment.basis, f"alignments.{number}.means": alignment.means}
+        return tensors
+
+    def _manifest(self) -> dict[str, Any]:
+        return {
+            "format_version": FORMAT_VERSION,
+            "edits": [{"kind": type(edit).__name__.lower(), **_entry(edit)} for edit in self.edits],
+            "alignments": [_entry(alignment) for alignment in self.alignments],
+            "base": self.base.model_dump(),
+            "recipe": dict(self.recipe),
+            "audit": [figure.model_dump() for figure in self.audit],
+            "limits": list(self.limits),
+        }
+
+    def _bytes(self) -> bytes:
+        return container.encode(self._manifest(), self._tensors())
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Patch) and self._bytes() == other._bytes()
+
+    def __hash__(self) -> int:
+        return hash(edits_digest(self.edits))
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Patch":
+        return self  # immutable, and it may be as large as the model
+
+    def __str__(self) -> str:
+        return "\n".join(map(printable, card.summary(self)))
+
+    def save(self, path: PathLike) -> None:
+        """Write the file atomically. Equal patches give equal bytes."""
+        write_atomically(path, self._bytes())
+
+    @classmethod
+    def load(cls, path: PathLike, *, revision: str | None = None, token: str | bool | None = None) -> "Patch":
+        """Read a file, a folder that holds one patch, `owner/name` on the Hub, or an `hf://` reference."""
+        file = hub.find_patch_file(path, revision=revision, token=token)
+        return read_patch(file, shown_as=path)
+
+    def push_to_hub(
+        self,
+        repo_id: str,
+        *,
+        private: bool | None = None,
+        revision: str | None = None,
+        token: str | bool | None = None,
+        commit_message: str = "Upload patch",
+    ) -> str:
+        """Publish the patch and a generated model card in one commit, and return the commit's URL."""
+        return hub.publish(
+            repo_id,
+            lambda full_id: {hub.PATCH_FILE: self._bytes(), "README.md": card.model_card(self, full_id).encode()},
+            private=private,
+            revision=revision,
+            token=token,
+            message=commit_message,
+        )
+
+
+def _entry(item: Edit | Subspace) -> dict[str, Any]:
+    return {
+        name: asdict(value) if isinstance(value, Site | Positions) else value
+        for name, value in vars(item).items()
+        if not isinstance(value, Tensor)
+    }
+
+
+def edits_digest(edits: Sequence[Edit]) -> str:
+    """The same for edits that do the same, whatever their patches say about themselves."""
+    parts = (container.checksum(_entry(edit), tensors_of(edit)) for edit in edits)
+    return hashlib.sha256("".join(parts).encode()).hexdigest()
+
+
+def with_edits(patch: Patch, *edits: Edit) -> Patch:
+    """`patch` with more edits. Its audit no longer describes it, so that is dropped."""
+    return replace(patch, edits=(*patch.edits, *edits), audit=())
+
+
+def from_bytes(content: bytes) -> Patch:
+    return _assemble(*container.decode(io.BytesIO(content)))
+
+
+def read_patch(file: Path, shown_as: object) -> Patch:
+    try:
+        with file.open("rb") as stream:
+            return _assemble(*container.decode(stream))
+    except CausalEditError as error:
+        raise CausalEditError(f"Cannot load {shown_as}. {error}") from error
+    except OSError as error:
+        raise CausalEditError(f"Cannot read {shown_as}: {error.strerror}.") from error
+
+
+def _assemble(manifest: Manifest, tensors: dict[str, Tensor]) -> Patch:
+    def take(prefix: str, name: str) -> Tensor:
+        if f"{prefix}.{name}" not in tensors:
+            raise CausalEditError(f"The tensor {prefix}.{name} is missing. Make the patch again.")
+        return tensors.pop(f"{prefix}.{name}")
+
+    edits: list[Edit] = []
+    for number, entry in enumerate(manifest.edits):
+        key, site = f"edits.{number}", Site(**entry.site.model_dump())
+        if isinstance(entry, ClampEntry):
+            positions = Positions(**entry.positions.model_dump())
+            edits.append(Clamp(site, take(key, "read"), take(key, "write"), take(key, "value"), positions))
+        elif isinstance(entry, DeltaEntry):
+            edits.append(Delta(site, take(key, "down"), take(key, "up")))
+        else:
+            edits.append(Replace(site, entry.parameter, take(key, "value")))
+    alignments = tuple(
+        Subspace(
+            found.variable,
+            Site(**found.site.model_dump()),
+            Positions(**found.positions.model_dump()),
+            take(f"alignments.{number}", "basis"),
+            found.classes,
+            take(f"alignments.{number}", "means"),
+        )
+        for number, found in enumerate(manifest.alignments)
+    )
+    if tensors:
+        raise CausalEditError(f"No edit uses the tensor {printable(min(tensors))}. Make the patch again.")
+    return Patch(
+        edits,
+        base=manifest.base,
+        alignments=alignments,
+        recipe=manifest.recipe,
+        audit=manifest.audit,
+        limits=manifest.limits,
+    )

@@ -1,0 +1,1 @@
+"""Applying patches: views, hooks, merging and saving. The only place that registers a hook."""

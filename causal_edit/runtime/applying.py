@@ -1,0 +1,91 @@
+"""`patch`: a view of a model with edits installed."""
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor, nn
+
+from causal_edit.edits import Replace
+from causal_edit.errors import CausalEditError
+from causal_edit.files import PathLike
+from causal_edit.patches.record import Patch
+from causal_edit.runtime.compatibility import check_base, check_edit, check_together, describe_base
+from causal_edit.runtime.hooks import install
+from causal_edit.runtime.saving import applied_patches, guard_saving
+from causal_edit.runtime.views import Model, make_view
+from causal_edit.sites import locate
+
+PatchLike = Patch | PathLike
+
+
+def as_patches(given: Sequence[Any], revision: str | None = None, token: str | bool | None = None) -> list[Patch]:
+    patches: list[Patch] = []
+    for item in given:
+        if isinstance(item, list | tuple):
+            patches += as_patches(item, revision, token)
+        elif isinstance(item, str | os.PathLike):
+            patches.append(Patch.load(item, revision=revision, token=token))
+        elif isinstance(item, Patch):
+            patches.append(item)
+        else:
+            raise CausalEditError(f"Expected a Patch, a path or a Hub reference, not {type(item).__name__}.")
+    return patches
+
+
+def checked_view(base: Model, patches: Sequence[Patch], *, warn: bool = True) -> Model:
+    """A view of `base`, once it is certain that every edit fits."""
+    if not patches:
+        raise CausalEditError("No patch was given. Pass a Patch, a path or a Hub reference after the model.")
+    view = make_view(base)
+    actual = describe_base(base)
+    for each in patches:
+        check_base(actual, each, warn=warn)
+        for edit in each.edits:
+            check_edit(view, edit)
+    check_together(view, [*applied_patches(base), *patches])
+    return view
+
+
+def set_parameter(module: nn.Module, name: str, value: Tensor) -> None:
+    """Give `module` a parameter of its own, like the old one. Whatever was tied to that keeps the old value."""
+    old = module.get_parameter(name)
+    owner, _, leaf = name.rpartition(".")
+    new = nn.Parameter(value.detach().to(old, copy=True).contiguous(), requires_grad=False)
+    setattr(module.get_submodule(owner), leaf, new)
+
+
+def untie_if_split(model: nn.Module) -> None:
+    """Otherwise saving would drop one of the two embeddings, and loading would tie them again."""
+    config = getattr(model, "config", None)
+    for name, source in dict(getattr(model, "all_tied_weights_keys", None) or {}).items():
+        if config is not None and model.get_parameter(name) is not model.get_parameter(source):
+            config.tie_word_embeddings = False
+            vars(model)["all_tied_weights_keys"] = {}
+
+
+def apply_patches(base: Model, patches: Sequence[Patch], *, warn: bool) -> Model:
+    view = checked_view(base, patches, warn=warn)
+    for edit in (edit for each in patches for edit in each.edits):
+        location = locate(view, edit.site)
+        if isinstance(edit, Replace):
+            set_parameter(location.module, edit.parameter, edit.value)
+            untie_if_split(view)
+        else:
+            install(edit, location)
+    guard_saving(view, [*applied_patches(base), *patches])
+    return view
+
+
+def patch(
+    base: Model,
+    *patches: PatchLike | Sequence[PatchLike],
+    revision: str | None = None,
+    token: str | bool | None = None,
+) -> Model:
+    """A patched view of `base`: the same class and the same weights in memory. `base` is left as it was.
+
+    Each patch is a `Patch`, a path, `owner/name` on the Hub or an `hf://` reference; `revision` and `token` are for
+    the last two. The view is frozen, because writing to its weights in place would reach the base.
+    """
+    return apply_patches(base, as_patches(patches, revision, token), warn=True)

@@ -1,0 +1,134 @@
+"""Whether a patch fits a model. Everything here runs before anything changes."""
+
+import itertools
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from causal_edit.edits import Clamp, Delta, Edit, Replace
+from causal_edit.errors import CausalEditError, CausalEditWarning, near_matches, printable
+from causal_edit.patches.manifest import Base
+from causal_edit.patches.record import Patch, edits_digest
+from causal_edit.sites import Location, find_stacks, is_linear, linear_widths, locate, site_width, unwrap
+
+_SAMPLED_WEIGHTS = 4
+_SAMPLES_PER_WEIGHT = 12
+_OVERLAP_COSINE = 0.5
+
+
+def _fingerprint(model: nn.Module) -> tuple[float, ...]:
+    """A few weights from the blocks, so that it is the same under any task head. Empty if they cannot be read."""
+    roots = [stack.blocks for stack in find_stacks(model)] or [model]
+    named = [item for root in roots for item in root.named_parameters()]
+    weights = [weight for name, weight in named if weight.ndim == 2 and "lora_" not in name]
+    chosen = weights[::-1][:: max(1, len(weights) // _SAMPLED_WEIGHTS)][:_SAMPLED_WEIGHTS]
+    if any(weight.is_meta or type(weight) is not nn.Parameter or not weight.is_floating_point() for weight in chosen):
+        return ()
+    samples = (weight.detach().flatten()[:: weight.numel() // _SAMPLES_PER_WEIGHT + 1] for weight in chosen)
+    return tuple(float(f"{value:.5g}") for sample in samples for value in sample.float().tolist())
+
+
+def describe_base(model: nn.Module) -> Base:
+    model = unwrap(model)
+    config = getattr(model, "config", None)
+    name = getattr(config, "_name_or_path", None) or None
+    return Base(
+        # A patch gets published, so it keeps a local folder's name and not its path.
+        id=f"./{Path(name).resolve().name}" if name and Path(name).exists() else name,
+        revision=getattr(config, "_commit_hash", None),
+        model_type=getattr(config, "model_type", None),
+        layers=tuple(len(stack.blocks) for stack in find_stacks(model)),
+        fingerprint=_fingerprint(model),
+    )
+
+
+def check_base(actual: Base, patch: Patch, *, warn: bool) -> None:
+    wanted = patch.base
+    name = printable(wanted.id or "another model")
+    if wanted.model_type is not None and wanted.model_type != actual.model_type:
+        raise CausalEditError(
+            f"The patch was made for the architecture {printable(wanted.model_type)} ({name}), but this model is "
+            f"{actual.model_type or 'not a transformers model'}. Load that model, or make a patch for this one."
+        )
+    if wanted.layers and wanted.layers != actual.layers:
+        raise CausalEditError(
+            f"The patch was made for {name}, with {' + '.join(map(str, wanted.layers))} layers, but this model has "
+            f"{' + '.join(map(str, actual.layers))}. Load that model, or make a patch for this one."
+        )
+    if warn and wanted.fingerprint and actual.fingerprint:
+        ours, theirs = torch.tensor(actual.fingerprint), torch.tensor(wanted.fingerprint)
+        # bfloat16 keeps 8 bits of each weight.
+        if ours.shape != theirs.shape or not torch.allclose(ours, theirs, rtol=2**-7, atol=1e-6):
+            warnings.warn(
+                f"The patch was made for other weights ({name}), perhaps another fine-tune. Audit it on this model.",
+                CausalEditWarning,
+                stacklevel=4,
+            )
+
+
+def check_edit(model: nn.Module, edit: Edit) -> Location:
+    location = locate(model, edit.site)
+    wanted: object
+    if isinstance(edit, Replace):
+        parameters = dict(location.module.named_parameters(remove_duplicate=False))
+        if edit.parameter not in parameters:
+            raise CausalEditError(
+                f"{edit.site} has no parameter {printable(edit.parameter)}. {near_matches(edit.parameter, parameters)}"
+            )
+        parameter = parameters[edit.parameter]
+        if parameter.is_meta or not parameter.is_floating_point():
+            raise CausalEditError(f"{edit.parameter} at {edit.site} is offloaded or quantised. Merge the patch first.")
+        wanted, actual = list(edit.value.shape), list(parameter.shape)
+    elif isinstance(edit, Delta):
+        if not is_linear(location.module):
+            raise CausalEditError(f"A delta needs a linear layer, but {edit.site} is {type(location.module).__name__}.")
+        wanted, actual = [edit.down.shape[1], edit.up.shape[0]], list(linear_widths(location.module))
+    else:
+        generates = getattr(unwrap(model), "can_generate", lambda: False)()
+        if edit.positions.looks_ahead and generates and (location.stack is None or location.stack.causal):
+            raise CausalEditError(
+                f"A model that generates cannot take an edit on {edit.positions}, whose meaning changes with every "
+                "new token. Use the rule 'all', 'after_first', 'indices' or 'token_ids'."
+            )
+        wanted, actual = [edit.read.shape[0]], [site_width(location, edit.site) or edit.read.shape[0]]
+    if not isinstance(edit, Replace):
+        _require_called(model, location, edit)
+    if wanted != actual:
+        raise CausalEditError(
+            f"The patch has width {wanted} at {edit.site}, but the model has {actual}. "
+            "Use the model that the patch was made for."
+        )
+    return location
+
+
+def _require_called(model: nn.Module, location: Location, edit: Edit) -> None:
+    for parent in model.modules():
+        if isinstance(parent, nn.MultiheadAttention) and parent.out_proj is location.module:
+            raise CausalEditError(f"torch never calls {edit.site}, so no hook would run. Edit the attention module.")
+
+
+def check_together(model: nn.Module, patches: Sequence[Patch]) -> None:
+    if len(patches) < 2:
+        return
+    digests = [edits_digest(patch.edits) for patch in patches]
+    if len(set(digests)) < len(digests):
+        raise CausalEditError("The same patch was given twice, or is already applied. Remove the duplicate.")
+    placed = [[(edit, locate(model, edit.site).module) for edit in patch.edits] for patch in patches]
+    for earlier, later in itertools.combinations(placed, 2):
+        for (first, here), (second, there) in itertools.product(earlier, later):
+            if here is not there:
+                continue
+            if isinstance(first, Replace) and isinstance(second, Replace) and first.parameter == second.parameter:
+                raise CausalEditError(f"Two patches replace {first.parameter} at {first.site}. Use one of them.")
+            if isinstance(first, Clamp) and isinstance(second, Clamp) and first.site.side == second.site.side:
+                cosines = torch.linalg.svdvals(torch.linalg.qr(first.read).Q.T @ torch.linalg.qr(second.read).Q)
+                if cosines[0] > _OVERLAP_COSINE:
+                    warnings.warn(
+                        f"Two patches clamp overlapping subspaces at {first.site} (cosine {cosines[0]:.2f}), so the "
+                        "later one partly undoes the earlier. Audit them together.",
+                        CausalEditWarning,
+                        stacklevel=4,
+                    )

@@ -1,0 +1,84 @@
+"""`explain`: which tokens each edit changed, and by how much."""
+
+import html
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from causal_edit.edits import Clamp, Delta, Replace
+from causal_edit.errors import CausalEditError, printable
+from causal_edit.runtime.hooks import editor_of
+from causal_edit.runtime.saving import applied_patches
+from causal_edit.runtime.views import make_view
+from causal_edit.sites import unwrap
+
+
+@dataclass(frozen=True)
+class Explanation:
+    """`changes[i][t]` is |edited - original| / |original| for `edits[i]` at `tokens[t]`."""
+
+    tokens: list[str]
+    edits: list[str]
+    changes: list[list[float]]
+    unmeasured: list[str]
+
+    def _legend(self) -> list[str]:
+        numbered = [f"{number}: {edit}" for number, edit in enumerate(self.edits, start=1)]
+        return numbered + [f"Not measured by token: {edit}" for edit in self.unmeasured]
+
+    def _table(self) -> list[list[str]]:
+        rows = [
+            [printable(token), *(f"{change[column]:.1%}" if change[column] else "-" for change in self.changes)]
+            for column, token in enumerate(self.tokens)
+        ]
+        return [["token", *(str(number + 1) for number in range(len(self.edits)))], *rows]
+
+    def __str__(self) -> str:
+        table = self._table()
+        width = max(len(row[0]) for row in table)
+        rows = [row[0].ljust(width) + "".join(cell.rjust(8) for cell in row[1:]) for row in table]
+        return "\n".join([*map(printable, self._legend()), *rows])
+
+    def _repr_html_(self) -> str:
+        rows = ("".join(f"<td>{html.escape(cell)}</td>" for cell in row) for row in self._table())
+        legend = "<br>".join(map(html.escape, self._legend()))
+        return f"<p>{legend}</p><table>{''.join(f'<tr>{row}</tr>' for row in rows)}</table>"
+
+
+def explain(model: nn.Module, tokenizer: Any, text: str) -> Explanation:
+    """Run a patched model on `text`, and measure each edit's change to each token's activation."""
+    patches = applied_patches(model)
+    if not patches:
+        raise CausalEditError("This model has no patch. Pass what patch() returned.")
+    view = make_view(model).eval()
+    core = unwrap(view)
+    two_towers = hasattr(core, "get_text_features")
+    fixed_length = two_towers and "siglip" in core.config.model_type
+    token_ids = torch.tensor([tokenizer(text, padding="max_length" if fixed_length else False)["input_ids"]])
+    if token_ids.numel() == 0:
+        raise CausalEditError("The text is empty. Give at least one token.")
+    changes: list[tuple[str, list[float]]] = []
+
+    def observe(edit: Clamp | Delta, before: Tensor, after: Tensor) -> None:
+        ratio = (after.float() - before.float()).norm(dim=-1) / before.float().norm(dim=-1).clamp_min(1e-12)
+        if ratio.numel() == token_ids.numel():
+            changes.append((str(edit), ratio.flatten().tolist()))
+
+    for module in view.modules():
+        if (editor := editor_of(module)) is not None:
+            editor.observer = observe
+    inputs = {"input_ids": token_ids.to(core.device)}
+    if getattr(core.config, "is_encoder_decoder", False):
+        inputs["decoder_input_ids"] = inputs["input_ids"]
+    with torch.no_grad():
+        (core.get_text_features if two_towers else view)(**inputs)
+    measured = [edit for edit, _ in changes]
+    every_edit = (edit for each in patches for edit in each.edits)
+    return Explanation(
+        tokens=[tokenizer.decode([token]) for token in token_ids[0].tolist()],
+        edits=measured,
+        changes=[change for _, change in changes],
+        unmeasured=[str(edit) for edit in every_edit if isinstance(edit, Replace) or str(edit) not in measured],
+    )

@@ -1,0 +1,116 @@
+"""Loading models by name or folder, alone or with their patches. No remote code is ever trusted."""
+
+import itertools
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from causal_edit.errors import CausalEditError, first_line
+from causal_edit.files import PathLike
+from causal_edit.patches import hub
+from causal_edit.patches.record import Patch, read_patch
+from causal_edit.runtime.applying import apply_patches
+from causal_edit.runtime.saving import VARIANT, patch_file_name
+
+
+def pick_device(name: str | None) -> torch.device:
+    """The named device once it is known to work, or by default the accelerator if there is one."""
+    if name in (None, "auto"):
+        return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+    try:
+        device = torch.device(str(name))
+        torch.zeros(1, device=device).item()
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise CausalEditError(f"Cannot use the device {name!r}: {first_line(error)[:120]}. Try cpu.") from error
+    return device
+
+
+def _from_pretrained(kind: Any, name: PathLike, what: str, **options: Any) -> Any:
+    try:
+        return kind.from_pretrained(name, trust_remote_code=False, **options)
+    except ImportError as error:
+        raise CausalEditError(
+            f"The {what} of {name} needs a missing package ({first_line(error)[:120]}). "
+            "For SigLIP, install causal-edit with its 'siglip' extra."
+        ) from error
+    except Exception as error:  # each loader, client and file format has exceptions of its own
+        raise CausalEditError(
+            f"Cannot load the {what} {name}. Give a Hub id such as openai-community/gpt2, or a model folder; "
+            f"a private model needs `hf auth login`. The cause: {first_line(error)}"
+        ) from error
+
+
+def load_config(name: PathLike, **options: Any) -> Any:
+    import transformers
+
+    hub_options = {
+        key: options[key] for key in ("revision", "token", "cache_dir", "local_files_only") if key in options
+    }
+    return _from_pretrained(transformers.AutoConfig, name, "model", **hub_options)
+
+
+def load_model(name: PathLike, **options: Any) -> Any:
+    """The model, with the head that its config names."""
+    import transformers
+
+    if "trust_remote_code" in options:
+        raise CausalEditError("load() never runs remote code. Load the base yourself and call patch() on it.")
+    config = load_config(name, **options)
+    kind = getattr(transformers, (config.architectures or [""])[0], None)
+    if not (isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel)):
+        kind = transformers.AutoModel
+    return _from_pretrained(kind, name, "model", **options).eval()
+
+
+def load_tokenizer(name: PathLike) -> Any:
+    import transformers
+
+    tokenizer = _from_pretrained(transformers.AutoTokenizer, name, "tokenizer")
+    # With no files to read, transformers builds an empty tokenizer and says nothing.
+    if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
+        raise CausalEditError(f"{name} has no tokenizer files. Save the tokenizer into that folder too.")
+    return tokenizer
+
+
+def load_processor(name: PathLike) -> Any:
+    import transformers
+
+    return _from_pretrained(transformers.AutoProcessor, name, "processor")
+
+
+def _saved_model_files(source: PathLike, revision: str | None, token: str | bool | None) -> list[Path]:
+    """The patch files beside a saved model, in order. Empty if `source` holds no model."""
+    names = map(patch_file_name, itertools.count())
+    folder = Path(source).expanduser()
+    if folder.is_dir() and (folder / "config.json").is_file():
+        files = list(itertools.takewhile(Path.is_file, (folder / name for name in names)))
+        if not files:
+            raise CausalEditError(f"{source} holds a model but no patch. Use from_pretrained, then patch().")
+        return files
+    if folder.exists() or not hub.means_hub(source):
+        return []
+
+    def fetch(name: str) -> Path | None:
+        return hub.download_if_present(str(source), name, revision=revision, token=token)
+
+    if fetch("config.json") is None:
+        return []
+    return [file for file in itertools.takewhile(bool, map(fetch, names)) if file]
+
+
+def load(source: PathLike, *, revision: str | None = None, token: str | bool | None = None, **options: Any) -> Any:
+    """The base and its patches in one call.
+
+    `source` is a folder or repository that a patched model's `save_pretrained` wrote, or a patch, whose base is then
+    loaded by the id that it records. `options` go to `from_pretrained`.
+    """
+    if files := _saved_model_files(source, revision, token):
+        patches = [read_patch(file, shown_as=file) for file in files]
+        model = load_model(source, variant=VARIANT, revision=revision, token=token, **options)
+        return apply_patches(model, patches, warn=False)  # saved weights already hold any replacements
+    found = Patch.load(source, revision=revision, token=token)
+    if found.base.id is None or not hub.is_repo_id(found.base.id):
+        raise CausalEditError(f"{source} does not name a base model on the Hub. Load the base, then call patch().")
+    model = load_model(found.base.id, revision=found.base.revision, token=token, **options)
+    return apply_patches(model, [found], warn=True)

@@ -1,0 +1,222 @@
+"""Which module an edit touches. Sites are found from a model's structure, with no table of architectures."""
+
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, Literal, get_args
+
+from torch import Tensor, nn
+
+from causal_edit.errors import CausalEditError, near_matches, require_choice
+
+Component = Literal["output", "input", "attention", "heads", "mlp", "neurons"]
+Side = Literal["input", "output"]
+
+
+@dataclass(frozen=True)
+class Site:
+    """A place in a model: `Site(6)`, `Site(6, "mlp")`, `Site(3, stack="decoder")` or `Site(path="net.2")`.
+
+    `output` and `input` are those of the block (the residual stream), or of the module at `path`. `attention` and
+    `mlp` are the outputs of the block's two output projections, and `heads` and `neurons` are their inputs.
+    `path` counts from the block if there is a `layer`, and from the model if not.
+    """
+
+    layer: int | None = None
+    component: Component = "output"
+    stack: str | None = None
+    path: str | None = None
+
+    def __post_init__(self) -> None:
+        require_choice("component", self.component, get_args(Component))
+        if self.layer is None and self.path is None:
+            raise CausalEditError("A site needs a layer, as in Site(6), or a module path, as in Site(path='net.2').")
+        if self.layer is not None and not isinstance(self.layer, int):
+            raise CausalEditError(f"A layer is a number. For a module, write Site(path={self.layer!r}).")
+        if self.path is not None and self.component not in ("output", "input"):
+            raise CausalEditError("A site with a path takes the component 'output' or 'input'.")
+
+    @property
+    def side(self) -> Side:
+        return "input" if self.component in ("input", "heads", "neurons") else "output"
+
+    def __str__(self) -> str:
+        layer = None if self.layer is None else f"layer {self.layer}"
+        return " ".join(part for part in (self.stack, layer, self.path, self.component) if part)
+
+
+def as_site(site: Site | int | str) -> Site:
+    """A number is a layer and a string is a module path."""
+    if isinstance(site, Site):
+        return site
+    return Site(path=site) if isinstance(site, str) else Site(site)
+
+
+@dataclass(frozen=True)
+class Stack:
+    """A list of transformer blocks, and the tower: the module that receives their token ids and mask."""
+
+    name: str
+    blocks: nn.ModuleList
+    tower: nn.Module
+
+    @property
+    def causal(self) -> bool:
+        flags = [getattr(module, "is_causal", None) for module in self.blocks[0].modules()]
+        if self.name in ("decoder", "encoder"):
+            return self.name == "decoder"
+        if any(flag is not None for flag in flags):
+            return any(flags)
+        return hasattr(getattr(self.tower, "config", None), "use_cache") and self.name == "main"
+
+
+@dataclass(frozen=True)
+class Location:
+    """A site, found in one model."""
+
+    module: nn.Module
+    tower: nn.Module
+    stack: Stack | None
+
+
+def is_transformers_model(module: object) -> bool:
+    # Someone with a plain module should not pay for importing transformers.
+    modeling = sys.modules.get("transformers.modeling_utils")
+    return modeling is not None and isinstance(module, modeling.PreTrainedModel)
+
+
+def unwrap(model: nn.Module) -> Any:
+    """The model inside torch.compile, PEFT and data-parallel wrappers."""
+    if "_orig_mod" in model._modules:
+        return unwrap(model.get_submodule("_orig_mod"))
+    if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
+        return unwrap(model.module)
+    inner = getattr(type(model), "get_base_model", None)
+    return model if inner is None else unwrap(inner(model))
+
+
+def _tower_of(model: nn.Module, path: str) -> nn.Module:
+    parts = path.split(".")
+    ancestors = (model.get_submodule(".".join(parts[:end])) for end in range(len(parts) - 1, 0, -1))
+    return next(filter(is_transformers_model, ancestors), model)
+
+
+def _is_block(module: nn.Module) -> bool:
+    return any(kind.__name__ == "GradientCheckpointingLayer" for kind in type(unwrap(module)).__mro__)
+
+
+def _stack_name(model: nn.Module, path: str, tower: nn.Module) -> str:
+    config = getattr(tower, "config", None)
+    for modality in ("text", "vision"):
+        if f"_{modality}" in getattr(config, "model_type", "") or f"{modality}_model" in path:
+            return modality
+    if getattr(getattr(model, "config", None), "is_encoder_decoder", False):
+        return "decoder" if "decoder" in path else "encoder"
+    return "main"
+
+
+def find_stacks(model: nn.Module) -> list[Stack]:
+    model = unwrap(model)
+    stacks = []
+    for path, module in model.named_modules():
+        if isinstance(module, nn.ModuleList) and len(module) and all(map(_is_block, module)):
+            tower = _tower_of(model, path)
+            stacks.append(Stack(_stack_name(model, path, tower), module, tower))
+    return stacks
+
+
+def find_stack(model: nn.Module, name: str | None = None) -> Stack:
+    stacks = find_stacks(model)
+    if not stacks:
+        raise CausalEditError(
+            f"{type(model).__name__} has no stack of transformer blocks. Name a module instead: Site(path='...')."
+        )
+    matching = [stack for stack in stacks if name in (None, stack.name)]
+    if len(matching) != 1:
+        names = ", ".join(stack.name for stack in stacks)
+        problem = f"has no stack {name!r}" if not matching else "has several stacks"
+        raise CausalEditError(f"{type(model).__name__} {problem}. Give the site a path, or a stack from: {names}.")
+    return matching[0]
+
+
+def is_linear(module: nn.Module) -> bool:
+    module = getattr(module, "base_layer", module)  # a PEFT adapter stands for the layer that it wraps
+    return isinstance(module, nn.Linear) or type(module).__name__ == "Conv1D"
+
+
+def linear_weight(module: nn.Module) -> Tensor:
+    """The weight as [out, in]. GPT-2's Conv1D stores it transposed."""
+    inner: Any = getattr(module, "base_layer", module)
+    return inner.weight if isinstance(inner, nn.Linear) else inner.weight.T
+
+
+def linear_widths(module: nn.Module) -> tuple[int, int]:
+    """(in, out). Read from attributes, since a quantised weight has another shape."""
+    inner: Any = getattr(module, "base_layer", module)
+    return (inner.in_features, inner.out_features) if isinstance(inner, nn.Linear) else (inner.nx, inner.nf)
+
+
+def linear_layers(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
+    for name, child in module.named_children():
+        if is_linear(child):
+            yield prefix + name, child
+        else:
+            yield from linear_layers(child, f"{prefix}{name}.")
+
+
+def attention_modules(block: nn.Module) -> list[nn.Module]:
+    return [module for module in block.modules() if module is not block and "Attention" in type(module).__name__]
+
+
+def _output_projection(block: nn.Module, site: Site, width: int | None) -> nn.Module:
+    attentions = attention_modules(block)
+    if site.component in ("attention", "heads"):
+        layers = [layer for attention in attentions[:1] for _, layer in linear_layers(attention)]
+    else:
+        inside = {layer for attention in attentions for _, layer in linear_layers(attention)}
+        layers = [layer for _, layer in linear_layers(block) if layer not in inside]
+    layers = [layer for layer in layers if width in (None, linear_widths(layer)[1])]
+    if not layers:
+        names = ", ".join(name for name, _ in linear_layers(block))
+        raise CausalEditError(f"Cannot find {site}. Give the site a path instead, from: {names}.")
+    return layers[-1]
+
+
+def _by_path(root: nn.Module, path: str, site: Site) -> tuple[str, nn.Module]:
+    modules = dict(root.named_modules(remove_duplicate=False))
+    # A task head adds the base model's prefix to every path.
+    prefix = f"{getattr(root, 'base_model_prefix', '')}."
+    for candidate in (path, prefix + path, path.removeprefix(prefix)):
+        if candidate in modules:
+            if isinstance(modules[candidate], nn.ModuleList | nn.ModuleDict):
+                raise CausalEditError(f"{path} is a container and is never called. Name one of its members.")
+            return candidate, modules[candidate]
+    raise CausalEditError(f"The model has no site {site}. {near_matches(path, modules)}")
+
+
+def hidden_width(tower: nn.Module) -> int | None:
+    return getattr(getattr(tower, "config", None), "hidden_size", None)
+
+
+def locate(model: nn.Module, site: Site) -> Location:
+    model = unwrap(model)
+    if site.layer is None:
+        path, module = _by_path(model, site.path or "", site)
+        tower = _tower_of(model, path)
+        return Location(module, tower, next((stack for stack in find_stacks(model) if stack.tower is tower), None))
+    stack = find_stack(model, site.stack)
+    if not 0 <= site.layer < len(stack.blocks):
+        raise CausalEditError(f"Layer {site.layer} is out of range. Choose one from 0 to {len(stack.blocks) - 1}.")
+    module = unwrap(stack.blocks[site.layer])
+    if site.path is not None:
+        module = _by_path(module, site.path, site)[1]
+    elif site.component not in ("output", "input"):
+        module = _output_projection(module, site, hidden_width(stack.tower))
+    return Location(module, stack.tower, stack)
+
+
+def site_width(location: Location, site: Site) -> int | None:
+    """The width of the activation, where it can be known without running the model."""
+    if is_linear(location.module):
+        return linear_widths(location.module)[site.side == "output"]
+    return hidden_width(location.tower) if _is_block(location.module) else None
