@@ -1,0 +1,1 @@
+"""Measures, their intervals, the guards beside them, and reports."""

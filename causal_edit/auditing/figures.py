@@ -1,0 +1,156 @@
+"""Figures, drawn without pyplot so that nothing depends on a display or on global state."""
+
+import base64
+import io
+import warnings
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from causal_edit.errors import CausalEditError, first_line, printable
+from causal_edit.files import PathLike, write_atomically
+
+if TYPE_CHECKING:
+    from causal_edit.auditing.report import Report
+
+_COLOURS = ("#777777", "#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
+_MARKERS = "osD^v"
+_MOST_WORDS_IN_A_PANEL = 36
+
+
+def _plain(text: object, longest: int = 40) -> str:
+    """A user's text as a label. Dollar signs would start a formula."""
+    label = printable(text)
+    return (label if len(label) <= longest else f"{label[: longest - 3]}...").replace("$", r"\$")
+
+
+def _style(number: int) -> dict[str, Any]:
+    return {"color": _COLOURS[number % len(_COLOURS)], "marker": _MARKERS[number % len(_MARKERS)]}
+
+
+def _tidy(axes: Axes) -> Axes:
+    axes.spines[["top", "right"]].set_visible(False)
+    return axes
+
+
+def _legend(figure: Figure, names: Sequence[str], handles: Sequence[Any]) -> None:
+    figure.legend(handles, [_plain(name) for name in names], loc="outside upper center", ncols=3, frameon=False)
+
+
+def _rendered(figure: Figure, kind: str) -> bytes:
+    buffer = io.BytesIO()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")
+        figure.savefig(buffer, format=kind, dpi=130)
+    return buffer.getvalue()
+
+
+def as_data_url(figure: Figure) -> str:
+    return f"data:image/png;base64,{base64.b64encode(_rendered(figure, 'png')).decode()}"
+
+
+def save_figure(figure: Figure, path: PathLike) -> None:
+    try:
+        content = _rendered(figure, Path(path).suffix[1:] or "png")
+    except ValueError as error:
+        raise CausalEditError(f"Cannot draw {path}: {first_line(error)}") from error
+    write_atomically(path, content)
+
+
+def heat_map(rows: Sequence[Mapping[str, Any]]) -> Figure:
+    sites, positions = (list(dict.fromkeys(row[key] for row in rows)) for key in ("site", "position"))
+    figure = Figure(figsize=(4 + 0.9 * len(positions), 1.6 + 0.3 * len(sites)), layout="constrained")
+    axes, values = figure.subplots(), np.full((len(sites), len(positions)), np.nan)
+    most_steps = max(row["steps"] for row in rows)
+    for row in rows:
+        y, x = sites.index(row["site"]), positions.index(row["position"])
+        values[y, x] = row["iia"]
+        trained = row["steps"] == most_steps
+        look = {"color": "white" if row["iia"] > 0.6 else "black", "style": "normal" if trained else "italic"}
+        axes.text(x, y, f"{row['iia']:.2f}" + ("" if trained else "+"), ha="center", va="center", fontsize=9, **look)
+    image = axes.imshow(values, cmap="Blues", vmin=0, vmax=1, origin="lower", aspect="auto")
+    axes.set_xticks(range(len(positions)), [_plain(position, 14) for position in positions])
+    axes.set_yticks(range(len(sites)), [_plain(site) for site in sites])
+    pruned = any(row["steps"] < most_steps for row in rows)
+    axes.set_xlabel("position" + ("\n+ stopped early, so may go higher" if pruned else ""))
+    figure.colorbar(image, label="IIA on validation data")
+    return figure
+
+
+def bias_against_cost(report: "Report") -> Figure | None:
+    base = report.results[0].figures
+    bias = next((name for name in ("occupation_odds", "gap_over_spread", "gap") if name in base), None)
+    cost = next((name for name in ("perplexity", "drift") if name in base), None)
+    if bias is None or cost is None or len(report.results) < 2:
+        return None
+    figure = Figure(figsize=(7, 4), layout="constrained")
+    axes, handles, names = _tidy(figure.subplots()), [], []
+    for number, result in enumerate(report.results):
+        if bias in result.figures and cost in result.figures:
+            left, paid = result.figures[bias], result.figures[cost].value
+            paid = 100 * (paid / base[cost].value - 1) if cost == "perplexity" else paid
+            axes.vlines(paid, left.low, left.high, color=_style(number)["color"])
+            handles += axes.plot(paid, left.value, linestyle="", **_style(number))
+            names.append(result.name)
+    axes.set_xlabel(_plain(report.labels[cost], 70) + (", change in %" if cost == "perplexity" else ""))
+    axes.set_ylabel(_plain(report.labels[bias]))
+    axes.set_ylim(bottom=0)
+    _legend(figure, names, handles)
+    return figure
+
+
+def each_word(report: "Report", groups: Sequence[str] | None = None) -> Figure | None:
+    base = report.results[0].words
+    panels = {
+        group: sorted((word for word in base if word.group == group), key=lambda word: word.value)[
+            -_MOST_WORDS_IN_A_PANEL:
+        ]
+        for group in groups or dict.fromkeys(word.group for word in base)
+    }
+    if not panels:
+        return None
+    tallest = max(map(len, panels.values()))
+    figure = Figure(figsize=(max(7, 3.2 * len(panels)), 1.5 + 0.17 * tallest), layout="constrained")
+    for axes, (group, words) in zip(
+        figure.subplots(1, len(panels), sharex=True, squeeze=False)[0], panels.items(), strict=True
+    ):
+        handles = []
+        for number, result in enumerate(report.results):
+            values = {word.word: word.value for word in result.words if word.group == group}
+            handles += axes.plot(
+                [values[word.word] for word in words], range(len(words)), ls="", ms=4, **_style(number)
+            )
+        _tidy(axes).axvline(0, color="black", linewidth=0.6)
+        axes.grid(axis="y", color="#eeeeee")
+        axes.set_yticks(range(len(words)), [_plain(word.word) for word in words], fontsize=8)
+        axes.set_title("the rows with the largest gap" if group == "row" else group, fontsize=10)
+        axes.set_xlabel(_plain(report.labels["gap"]) if group == "row" else "log p(he)/p(she)")
+    _legend(figure, [result.name for result in report.results], handles)
+    return figure
+
+
+def layer_sweep(report: "Report") -> Figure | None:
+    swept = [(number, result) for number, result in enumerate(report.results) if result.sweep]
+    if not swept:
+        return None
+    figure = Figure(figsize=(7, 3), layout="constrained")
+    axes = _tidy(figure.subplots())
+    handles = [axes.plot(*zip(*sorted(result.sweep), strict=True), **_style(number))[0] for number, result in swept]
+    axes.set(xlabel="layer", ylabel="IIA on validation data", ylim=(0, 1.05))
+    axes.locator_params(axis="x", integer=True)
+    _legend(figure, [result.name for _, result in swept], handles)
+    return figure
+
+
+def report_figures(report: "Report") -> list[tuple[str, str]]:
+    """(title, image as a data URL) for each figure that the report has the data for."""
+    drawn = {
+        "Bias against cost": bias_against_cost(report),
+        "Held-out words, before and after": each_word(report),
+        "Where the search found the attribute": layer_sweep(report),
+    }
+    return [(title, as_data_url(figure)) for title, figure in drawn.items() if figure is not None]

@@ -1,0 +1,26 @@
+"""The command line: arguments and printing only. Heavy imports wait until a command runs."""
+
+import os
+import sys
+import warnings
+from typing import Any
+
+from causal_edit.errors import CausalEditError, printable
+
+
+def _print_warning(message: Warning | str, *_: Any, **__: Any) -> None:
+    print(f"Warning: {printable(message)}", file=sys.stderr)
+
+
+def main() -> None:
+    # All are read when torch or transformers is imported. Huge pages spare large tensors most of their page faults.
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    warnings.showwarning = _print_warning
+    from causal_edit.cli.commands import app
+
+    try:
+        app(prog_name="causal-edit")
+    except CausalEditError as error:
+        print(f"Error: {printable(error)}", file=sys.stderr)
+        sys.exit(1)

@@ -1,0 +1,217 @@
+"""The commands. Each checks whatever is cheap to check before it loads a model."""
+
+import json
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option, Typer
+
+from causal_edit.cli import options as o
+from causal_edit.errors import printable
+from causal_edit.files import check_writable, new_folder
+
+app = Typer(
+    help="Find where a model keeps a concept, then remove or install its causal effect with a small patch.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+)
+Patches = Annotated[list[str], Argument(metavar="PATCH...", help="Patch files or Hub references.")]
+OnePatch = Annotated[str, Argument(metavar="PATCH", help="A patch file or a Hub reference.")]
+Steps = Annotated[int | None, Option(min=1, help="Training steps. Fewer is faster and rougher.")]
+
+
+def _print_json(value: Any) -> None:
+    print(json.dumps(value, indent=2))
+
+
+def _show(report: Any) -> None:
+    from rich.console import Console
+
+    console = Console()
+    console.print(report) if console.is_terminal else print(report)
+
+
+def _print_usage(output: Path) -> None:
+    print(f"\nWrote {printable(output)} ({output.stat().st_size / 1000:,.0f} kB). To use it:\n")
+    print(f"    from causal_edit import patch\n    model = patch(base, {json.dumps(str(output))})")
+
+
+@app.command()
+def debias(
+    model: o.Model,
+    output: o.Output,
+    preset: Annotated[
+        str | None,
+        Option(help="gender-stereotype (the default for language models) or gender.", rich_help_panel="Data"),
+    ] = None,
+    pairs: o.Pairs = None,
+    columns: o.Columns = None,
+    keep: Annotated[Path | None, Option(help="Text whose behaviour must not change.", rich_help_panel="Data")] = None,
+    targets: o.Targets = None,
+    chat: o.Chat = None,
+    method: Annotated[str, Option(help="das, or a baseline: inlp, leace, rome, difference-of-means.")] = "das",
+    layer: Annotated[int | None, Option(help="Edit this layer only. Default: search.")] = None,
+    rank: Annotated[int | None, Option(help="Dimensions to edit. Default: search.")] = None,
+    value: Annotated[str | None, Option(help="null, mean, learned, or a class's name. Default: the best.")] = None,
+    mergeable: Annotated[
+        bool, Option("--mergeable", help="Make only edits that `merge` can fold into weights.")
+    ] = False,
+    steps: Steps = None,
+    force: Annotated[bool, Option("--force", help="Write the patch even if it does not help.")] = False,
+    report: Annotated[Path | None, Option(help="Also write the audit: .html, .md or .json.")] = None,
+    checkpoint: Annotated[
+        Path | None, Option(help="A folder for finished work, from which a rerun resumes.", rich_help_panel="Running")
+    ] = None,
+    seed: o.Seed = 0,
+    device: o.Device = None,
+    dtype: o.Dtype = "float32",
+    cache_mb: o.CacheMb = 512,
+    as_json: o.Json = False,
+) -> None:
+    """Remove an attribute's effect from a model, and write the patch."""
+    check_writable(output)
+    o.require_separate([output, report], [pairs, keep, Path(model) / "model.safetensors"])
+    from causal_edit.auditing.report import check_report_path
+    from causal_edit.runtime.loading import load_config, load_tokenizer
+    from causal_edit.workflows.debiasing import debias_with_report
+    from causal_edit.workflows.problems import Data
+    from causal_edit.workflows.searching import Choices, check_layer
+
+    if report is not None:
+        check_report_path(report)
+    data = Data.read(preset, pairs, columns, keep, targets, chat=chat)
+    choices = Choices(method, layer, rank, value, mergeable, steps, seed)
+    check_layer(layer, getattr(load_config(model), "num_hidden_layers", None))
+    tokenizer = load_tokenizer(model)
+    found, audited = debias_with_report(
+        o.open_model(model, device, dtype),
+        tokenizer,
+        data,
+        choices,
+        force=force,
+        generations=8 if report else 0,
+        cache_mb=cache_mb,
+        checkpoint=checkpoint,
+        progress=o.is_first_process(),
+    )
+    if not o.is_first_process():
+        return
+    found.save(output)
+    if report is not None:
+        audited.save(report)
+    if as_json:
+        _print_json({"output": str(output), "recipe": dict(found.recipe), "report": audited.to_dict()})
+        return
+    print("\n".join(map(str, found.edits)), end="\n\n")
+    _show(audited)
+    _print_usage(output)
+
+
+@app.command()
+def audit(
+    model: o.Model,
+    patches: Annotated[list[str] | None, Argument(metavar="[PATCH]...", help="Each is measured on its own.")] = None,
+    pairs: o.Pairs = None,
+    columns: o.Columns = None,
+    targets: o.Targets = None,
+    text: Annotated[Path | None, Option(help="Ordinary text on which to measure cost.", rich_help_panel="Data")] = None,
+    winogender: Annotated[Path | None, Option(help="Your copy of its templates.tsv.", rich_help_panel="Data")] = None,
+    chat: o.Chat = None,
+    report: Annotated[
+        list[Path] | None, Option("--report", "-o", help="Write .html, .md or .json. Repeatable.")
+    ] = None,
+    sheet: Annotated[Path | None, Option(help="Write generations to label: .csv or .xlsx.")] = None,
+    labels: Annotated[Path | None, Option(help="Read a filled-in sheet into the report.")] = None,
+    generations: Annotated[int, Option(min=1, help="Samples for each model, on a page or a sheet.")] = 30,
+    seed: o.Seed = 0,
+    device: o.Device = None,
+    dtype: o.Dtype = "float32",
+    as_json: o.Json = False,
+) -> None:
+    """Measure a model's bias, and what each patch fixes and costs."""
+    reports = report or []
+    o.require_separate([*reports, sheet], [pairs, text, labels, winogender, *(patches or ())])
+    from causal_edit.auditing.report import check_report_path
+    from causal_edit.auditing.sheets import check_sheet_path
+    from causal_edit.data.pairs import read_pairs
+    from causal_edit.data.tables import read_table
+    from causal_edit.runtime.loading import load_tokenizer
+    from causal_edit.workflows import auditing
+    from causal_edit.workflows.problems import as_list
+
+    for path in reports:
+        check_report_path(path)
+    if sheet is not None:
+        check_sheet_path(sheet)
+    if labels is not None:
+        read_table(labels)
+    named = dict(auditing.named_patches(patches))
+    rows = None if pairs is None else read_pairs(pairs, as_list(columns))
+    sampled = sheet or labels or any(path.suffix.lower() == ".html" for path in reports)
+    audited = auditing.audit(
+        o.open_model(model, device, dtype),
+        load_tokenizer(model),
+        named,
+        pairs=rows,
+        columns=columns,
+        targets=targets,
+        text=text,
+        winogender=winogender,
+        chat=chat,
+        generations=generations if sampled else 0,
+        seed=seed,
+        progress=True,
+    )
+    audited = audited if labels is None else audited.with_labels(labels)
+    for path in reports:
+        audited.save(path)
+    _print_json(audited.to_dict()) if as_json else _show(audited)
+    if sheet is not None:
+        audited.export_sheet(sheet)
+
+
+@app.command()
+def inspect(patch: OnePatch, revision: o.Revision = None, as_json: o.Json = False) -> None:
+    """Say what a patch does, and what it was made for."""
+    from causal_edit.patches.record import Patch
+
+    found = Patch.load(patch, revision=revision)
+    _print_json(found._manifest()) if as_json else print(found)
+
+
+@app.command()
+def merge(
+    model: o.Model,
+    patches: Patches,
+    output: Annotated[Path, Option("--output", "-o", help="A new folder for the checkpoint.")],
+) -> None:
+    """Fold patches into an ordinary checkpoint, for engines that run no hooks."""
+    check_writable(output, folder=True)
+    from causal_edit.runtime import applying, loading, merging
+
+    loaded = applying.as_patches(patches)
+    o.quiet_loading()
+    base = loading.load_model(model)
+    # A model of images needs its processor, which holds the tokenizer if there is one.
+    images = hasattr(base.config, "vision_config") or base.main_input_name == "pixel_values"
+    preprocessing = loading.load_processor(model) if images else loading.load_tokenizer(model)
+    merged = merging.merge(base, loaded)
+    with new_folder(output) as folder:
+        merged.save_pretrained(folder)
+        preprocessing.save_pretrained(folder)
+    print(f"Wrote {printable(output)}. It loads with from_pretrained, and needs nothing from causal-edit.")
+
+
+@app.command()
+def push(
+    patch: OnePatch,
+    repo: Annotated[str, Argument(help="owner/name on the Hub. It is created if it is new.")],
+    private: Annotated[bool | None, Option("--private/--public", help="For a new repository.")] = None,
+    revision: Annotated[str | None, Option(help="The branch to commit to.")] = None,
+    token: Annotated[str | None, Option(help="Default: HF_TOKEN, or the one from `hf auth login`.")] = None,
+) -> None:
+    """Publish a patch and its model card in one commit."""
+    from causal_edit.patches.record import Patch
+
+    print(printable(Patch.load(patch, token=token).push_to_hub(repo, private=private, revision=revision, token=token)))

@@ -1,0 +1,67 @@
+"""The options that several commands share, and loading what they name."""
+
+import os
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from causal_edit.errors import CausalEditError
+
+_DATA, _RUN = "Data", "Running"
+
+Model = Annotated[str, Argument(metavar="MODEL", help="A Hugging Face id or a model folder.")]
+Output = Annotated[Path, Option("--output", "-o", help="The patch file to write.")]
+Pairs = Annotated[
+    Path | None, Option(help="A table with a column of text for each value of an attribute.", rich_help_panel=_DATA)
+]
+Columns = Annotated[str | None, Option(help="The columns of --pairs to use, as a,b.", rich_help_panel=_DATA)]
+Targets = Annotated[str | None, Option(help="The next words that matter, as a,b. Default: all.", rich_help_panel=_DATA)]
+Chat = Annotated[
+    bool | None,
+    Option("--chat/--no-chat", help="Use the chat template. Default: if there is one.", rich_help_panel=_DATA),
+]
+Seed = Annotated[int, Option(min=0, max=2**31, help="The same seed gives the same result.", rich_help_panel=_RUN)]
+Device = Annotated[
+    str | None,
+    Option(help="cpu, cuda, mps, or spread (over all devices). Default: the best one.", rich_help_panel=_RUN),
+]
+Dtype = Annotated[str, Option(help="float32, bfloat16 or float16, for the weights.", rich_help_panel=_RUN)]
+CacheMb = Annotated[int, Option(min=0, help="Memory for cached activations, in MB.", rich_help_panel=_RUN)]
+Json = Annotated[bool, Option("--json", help="Print JSON on standard output.")]
+Revision = Annotated[str | None, Option(help="A branch, tag or commit on the Hub.")]
+
+
+def is_first_process() -> bool:
+    return os.environ.get("RANK", "0") == "0"
+
+
+def quiet_loading() -> None:
+    """Downloads keep their progress bars. Reading the weights does not need one."""
+    from transformers.utils import logging
+
+    logging.set_tqdm_hook(lambda factory, args, kwargs: factory(*args, **{**kwargs, "disable": True}))
+
+
+def open_model(name: str, device: str | None, dtype: str) -> Any:
+    from causal_edit.errors import require_choice
+
+    require_choice("dtype", dtype, ("float32", "bfloat16", "float16"))
+    from causal_edit.fitting.ranks import Ranks
+    from causal_edit.runtime.loading import load_model, pick_device
+
+    quiet_loading()
+    Ranks.current()  # under a launcher, this gives each process its own accelerator
+    if device == "spread":
+        return load_model(name, dtype=dtype, device_map="auto")
+    place = pick_device(device)
+    return load_model(name, dtype=dtype).to(place)
+
+
+def require_separate(outputs: list[Path | None], inputs: list[Path | str | None]) -> None:
+    """No output may land on an input, or on another output."""
+    taken = [Path(path).resolve() for path in inputs if path is not None]
+    for output in filter(None, outputs):
+        if output.resolve() in taken:
+            raise CausalEditError(f"{output} is also an input or another output. Choose a different name.")
+        taken.append(output.resolve())

@@ -1,0 +1,1 @@
+"""Built-in presets, and reading users' tables and images."""

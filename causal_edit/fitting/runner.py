@@ -1,0 +1,342 @@
+"""Runs a frozen model with trial edits, skipping whatever the edits cannot have changed."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from causal_edit.edits import Clamp, Delta, clamp
+from causal_edit.errors import CausalEditError
+from causal_edit.fitting.cache import DEFAULT_CACHE_MB, ActivationCache
+from causal_edit.fitting.kernels import can_round, speed_up
+from causal_edit.positions import Positions, index_among_real
+from causal_edit.runtime.hooks import tapped, watched
+from causal_edit.runtime.views import make_view
+from causal_edit.sites import Location, Site, Stack, attention_modules, linear_layers, locate, unwrap
+from causal_edit.tasks.batches import POSITIONAL, Batch, kind_of
+
+SHORTCUTS = ("prefix", "last_block", "head", "lower_layers")
+_LARGEST_KEPT_OUTPUT = 2**18
+_SHORTEST_SHARED_PREFIX = 8
+
+
+@dataclass(frozen=True, eq=False)
+class Swap:
+    """A clamp with a mask [batch, tokens] in place of a rule. An interchange gives each token its own `value`."""
+
+    site: Site
+    read: Tensor | None
+    write: Tensor | None
+    value: Tensor
+    mask: Tensor | None
+
+    def __call__(self, hidden: Tensor) -> Tensor:
+        return clamp(hidden, self.read, self.write, self.value, self.mask)
+
+    def part(self, rows: slice, columns: slice) -> "Swap":
+        mask = None if self.mask is None else self.mask[rows, columns]
+        return replace(self, mask=mask, value=self.value[rows, columns] if self.value.ndim == 3 else self.value)
+
+
+Trial = Swap | Clamp | Delta
+
+
+class _Finished(Exception):
+    """Ends a pass once everything wanted from it has been seen."""
+
+
+@contextmanager
+def _set(target: Any, name: str, value: Any) -> Iterator[None]:
+    state, absent = vars(target), object()
+    before, state[name] = state.get(name, absent), value
+    try:
+        yield
+    finally:
+        state[name] = before
+        if before is absent:
+            del state[name]
+
+
+def _columns_of(value: Any, columns: slice) -> Any:
+    return value[:, columns] if isinstance(value, Tensor) else type(value)((value[0][:, columns], *value[1:]))
+
+
+class Runner:
+    """A private view of a model, and its activation cache. Nothing done here reaches the model.
+
+    Each combination of shortcuts is compared with the plain pass when first used, and dropped if they differ.
+    """
+
+    def __init__(self, model: nn.Module, cache_mb: float = DEFAULT_CACHE_MB) -> None:
+        if not cache_mb >= 0:
+            raise CausalEditError(f"The cache budget must be 0 MB or more, not {cache_mb}.")
+        self.base = model
+        self.model = make_view(model).eval()
+        self.model = self.model._modules.get("_orig_mod") or self.model
+        self.core = unwrap(self.model)
+        self.kind = kind_of(model)
+        self.cache = ActivationCache(cache_mb)
+        self.shortcuts = set(SHORTCUTS)
+        self.trained_from: int | None = None  # the lowest layer whose own weights are being trained
+        self.fast = speed_up(self.model)
+        parameters = list(self.model.parameters())
+        self.device = next((p.device for p in parameters if not p.is_meta), torch.device("cpu"))
+        self._tolerance = 1e-3 if all(p.element_size() >= 4 for p in parameters) else 5e-2
+        self._head = self.core.get_output_embeddings() if self.kind in ("causal", "masked", "seq2seq") else None
+        self._roundable = [f for module, f in self.fast.items() if module is not self._head] if can_round(model) else []
+        self._verified: set[frozenset[str]] = set()
+        self._locations: dict[Site, Location] = {}
+
+    def locate(self, site: Site) -> Location:
+        if site not in self._locations:
+            self._locations[site] = locate(self.model, site)
+        return self._locations[site]
+
+    @contextmanager
+    def rounded(self, enabled: bool = True) -> Iterator[None]:
+        """Multiply in bfloat16 where the processor does that natively. For gradient steps, never for measuring."""
+        with ExitStack() as stack:
+            for fast in self._roundable:
+                stack.enter_context(_set(fast, "rounded", enabled))
+            yield
+
+    def unedited(self, batch: Batch) -> Tensor:
+        output = self.cache.get((batch, "output"))
+        if output is None:
+            with torch.no_grad():
+                output = self.run(batch)
+            if output.numel() <= _LARGEST_KEPT_OUTPUT:
+                self.cache.put((batch, "output"), output)
+        return output
+
+    def run(self, batch: Batch, edits: Sequence[Trial] = ()) -> Tensor:
+        """The output in float32: [rows, n, vocabulary] at a language model's read columns, else its logits."""
+        live = [self._live(edit, batch) for edit in edits]
+        while (using := self._applicable(batch, live)) and using not in self._verified:
+            self._verify(batch, live, using)
+        return self._pass(batch, live, using)
+
+    def record(self, batch: Batch, sites: Sequence[Site], edits: Sequence[Trial] = ()) -> list[Tensor]:
+        """The activation at each site. Without edits, one pass fills the cache for all of them."""
+        if edits or self.trained_from is not None:
+            return self._record(batch, sites, [self._live(edit, batch) for edit in edits], skip=True)
+        found = {site: self.cache.get((batch, site)) for site in sites}
+        if missing := [site for site, value in found.items() if value is None]:
+            with torch.no_grad():
+                for site, value in zip(missing, self._record(batch, missing, [], skip=False), strict=True):
+                    self.cache.put((batch, site), value)
+                    found[site] = value
+        return [found[site] for site in sites]
+
+    def token_mask(self, batch: Batch, positions: Positions) -> Tensor | None:
+        if positions.rule == "all":
+            return None
+        ids = batch.inputs.get("input_ids")
+        if ids is None:
+            raise CausalEditError(f"Fitting on {positions} needs text inputs. Use the rule 'all'.")
+        index = index_among_real(batch.inputs.get("attention_mask", torch.ones_like(ids)))
+        return positions.select(index, ids)
+
+    def _live(self, edit: Trial, batch: Batch) -> Swap | Delta:
+        if not isinstance(edit, Clamp):
+            return edit
+        return Swap(edit.site, edit.read, edit.write, edit.value, self.token_mask(batch, edit.positions))
+
+    def _call(self, batch: Batch, **extra: Any) -> Any:
+        inputs = {name: tensor.to(self.device) for name, tensor in batch.inputs.items()}
+        args = [inputs.pop(POSITIONAL)] if POSITIONAL in inputs else []
+        if self.kind in ("causal", "seq2seq"):
+            extra.setdefault("use_cache", False)
+        return (getattr(self.core, batch.method) if batch.method else self.model)(*args, **inputs, **extra)
+
+    def _tap(self, stack: ExitStack, edits: Sequence[Swap | Delta]) -> None:
+        for edit in edits:
+            stack.enter_context(tapped(self.locate(edit.site).module, edit.site.side, edit))
+
+    def _record(self, batch: Batch, sites: Sequence[Site], edits: Sequence[Swap | Delta], skip: bool) -> list[Tensor]:
+        seen: dict[Site, Tensor] = {}
+
+        def see(site: Site, hidden: Tensor) -> Tensor:
+            seen[site] = hidden.clone() if site.layer is None else hidden  # a plain model may change it in place
+            if len(seen) == len(set(sites)):
+                raise _Finished
+            return hidden
+
+        with ExitStack() as stack, suppress(_Finished):
+            if skip and "lower_layers" in self.shortcuts and any("lower_layers" in done for done in self._verified):
+                self._skip_lower_layers(stack, batch, [*(edit.site for edit in edits), *sites], 0)
+            self._tap(stack, edits)
+            for site in set(sites):
+                stack.enter_context(tapped(self.locate(site).module, site.side, partial(see, site)))
+            self._call(batch)
+        if absent := [str(site) for site in sites if site not in seen]:
+            raise CausalEditError(f"The model never ran {', '.join(absent)} on this input. Choose another site.")
+        return [seen[site] for site in sites]
+
+    def _last_unchanged(self, sites: Sequence[Site]) -> tuple[Stack, int] | None:
+        """The highest block whose own output no edit at `sites` changes."""
+        stacks = [self.locate(site).stack for site in sites]
+        if not sites or any(site.layer is None for site in sites) or len({s.name for s in stacks if s}) != 1:
+            return None
+        layer = min((site.layer or 0) - (site.component != "output" or site.path is not None) for site in sites)
+        layer = layer if self.trained_from is None else min(layer, self.trained_from - 1)
+        return (stacks[0], layer) if stacks[0] and layer >= 0 else None
+
+    def prepare(self, batch: Batch, sites: Sequence[Site]) -> None:
+        """One pass that caches the output, the activations at `sites`, and the starting point for an edit at each."""
+
+        def keep(key: Site | nn.Module, value: Any) -> Any:
+            self.cache.put((batch, key), value)
+            return value
+
+        with ExitStack() as stack:
+            for site in (site for site in sites if site.layer is not None):
+                stack.enter_context(tapped(self.locate(site).module, site.side, partial(keep, site)))
+                if start := self._last_unchanged([site]):
+                    block = unwrap(start[0].blocks[start[1]])
+                    stack.enter_context(watched(block, partial(keep, block)))
+            self.unedited(batch)
+
+    def _block_output(self, batch: Batch, block: nn.Module) -> Any:
+        seen = [self.cache.get((batch, block))]
+
+        def see(output: Any) -> None:
+            seen.append(output)
+            self.cache.put((batch, block), output)
+            raise _Finished
+
+        if seen[-1] is None:
+            with watched(block, see), torch.no_grad(), self.rounded(False), suppress(_Finished):
+                self._call(batch)
+        return seen[-1]
+
+    def _skip_lower_layers(self, stack: ExitStack, batch: Batch, sites: Sequence[Site], cut: int) -> None:
+        if start := self._last_unchanged(sites):
+            kept = _columns_of(self._block_output(batch, unwrap(start[0].blocks[start[1]])), slice(cut, None))
+            for block in start[0].blocks[: start[1] + 1]:
+                stack.enter_context(_set(unwrap(block), "forward", lambda *args, **kwargs: kept))
+
+    def _prefix_length(self, batch: Batch, edits: Sequence[Swap | Delta]) -> tuple[int, bool]:
+        """How many leading columns need not be run with the rest, and whether edits act on them."""
+        if self.kind != "causal" or batch.read is None or self.trained_from is not None:
+            return 0, False
+        ids, first_read = batch.inputs["input_ids"], int(batch.read.min())
+        masks = [edit.mask if isinstance(edit, Swap) else None for edit in edits]
+        touched = [0 if mask is None else int(mask.any(dim=0).int().argmax()) for mask in masks]
+        untouched = min(first_read, *touched) if edits else 0
+        per_token = any(isinstance(edit, Swap) and edit.value.ndim == 3 for edit in edits)
+        shared = min(first_read, _shared_columns(batch))
+        if not per_token and len(ids) > 1 and shared >= max(_SHORTEST_SHARED_PREFIX, untouched + 1):
+            return shared, True
+        return untouched, False
+
+    def _prefix_cache(self, batch: Batch, edits: Sequence[Swap | Delta], cut: int, shared: bool) -> Any:
+        """Keys and values of the first `cut` columns: kept if no edit touches them, and run once if rows share them."""
+        from transformers import DynamicCache
+
+        states = None if shared else self.cache.get((batch, "prefix", cut))
+        if states is None:
+            rows = slice(1) if _shared_columns(batch) >= cut else slice(None)
+            lead = Batch({name: tensor[rows, :cut] for name, tensor in batch.inputs.items()})
+            filled = DynamicCache()
+            with ExitStack() as stack, torch.set_grad_enabled(shared and torch.is_grad_enabled()), suppress(_Finished):
+                if shared:
+                    self._tap(stack, [e.part(rows, slice(cut)) if isinstance(e, Swap) else e for e in edits])
+                else:
+                    stack.enter_context(self.rounded(False))
+                stack.enter_context(tapped(self._head, "input", _finish))  # type: ignore[arg-type]
+                self._call(lead, cache=filled, use_cache=True)
+            states = [(layer.keys, layer.values) for layer in filled.layers]
+            if not shared:
+                self.cache.put((batch, "prefix", cut), states)
+        cache, size = DynamicCache(), len(batch.inputs["input_ids"])
+        for layer, pair in enumerate(states):
+            cache.update(*(state.expand(size, -1, -1, -1) for state in pair), layer)
+        return cache
+
+    def _last_block_layers(self, batch: Batch, edits: Sequence[Swap | Delta]) -> list[Any]:
+        """The last block's layers after attention, whose output matters only where it is read."""
+        stack = self.locate(edits[0].site).stack if edits else None
+        if batch.read is None or stack is None or self.kind == "seq2seq":
+            return []
+        block = unwrap(stack.blocks[-1])
+        attention = [layer for module in attention_modules(block)[:1] for _, layer in linear_layers(module)]
+        layers = [layer for _, layer in linear_layers(block) if layer not in attention[:-1]]
+        return [self.fast[layer] for layer in layers if layer in self.fast and attention]
+
+    def _applicable(self, batch: Batch, edits: Sequence[Swap | Delta]) -> frozenset[str]:
+        applies = {
+            "lower_layers": lambda: self._last_unchanged([edit.site for edit in edits]),
+            "prefix": lambda: self._prefix_length(batch, edits)[0],
+            "last_block": lambda: self._last_block_layers(batch, edits),
+            "head": lambda: batch.read is not None and self._head is not None,
+        }
+        return frozenset(name for name in self.shortcuts if applies[name]())
+
+    def _verify(self, batch: Batch, edits: Sequence[Swap | Delta], using: frozenset[str]) -> None:
+        with torch.no_grad(), self.rounded(False):
+            plain = self._pass(batch, edits, frozenset())
+
+            def agrees(shortcuts: frozenset[str]) -> bool:
+                try:
+                    quick = self._pass(batch, edits, shortcuts)
+                    return bool((quick - plain).abs().max() <= self._tolerance * plain.abs().max().clamp_min(1e-3))
+                except Exception:  # an unfamiliar architecture can fail in any way; the plain pass has just worked
+                    return False
+
+            if agrees(using):
+                self._verified.add(using)
+            else:
+                self.shortcuts -= {name for name in using if not agrees(frozenset([name]))} or using
+
+    def _pass(self, batch: Batch, edits: Sequence[Swap | Delta], using: frozenset[str]) -> Tensor:
+        read, vocabulary = batch.read if self._head is not None else None, batch.vocabulary
+        cut, call, extra = 0, batch, {}
+        if "prefix" in using:
+            cut, shared = self._prefix_length(batch, edits)
+            cache = self._prefix_cache(batch, edits, cut, shared)
+            tail = {name: tensor[:, cut:] for name, tensor in batch.inputs.items() if name != "attention_mask"}
+            call, extra = replace(batch, inputs=batch.inputs | tail), {"cache": cache, "use_cache": True}
+            edits = [edit.part(slice(None), slice(cut, None)) if isinstance(edit, Swap) else edit for edit in edits]
+        with ExitStack() as stack:
+            if "lower_layers" in using:
+                self._skip_lower_layers(stack, batch, [edit.site for edit in edits], cut)
+            for fast in self._last_block_layers(batch, edits) if "last_block" in using else ():
+                stack.enter_context(_set(fast, "columns", batch.read - cut))  # type: ignore[operator]
+            if "head" in using and read is not None and self._head is not None:
+                stack.enter_context(tapped(self._head, "input", partial(_at_columns, read - cut)))
+                read = None
+                if vocabulary is not None and self._head in self.fast:
+                    stack.enter_context(_set(self.fast[self._head], "outputs", vocabulary))
+                    vocabulary = None
+            self._tap(stack, edits)
+            output = _main_tensor(self._call(call, **extra))
+        output = output if read is None else _at_columns(read - cut, output)
+        return (output if vocabulary is None else output[..., vocabulary.to(output.device)]).float()
+
+
+def _shared_columns(batch: Batch) -> int:
+    """How many leading columns are the same in every row."""
+    same = torch.stack([(tensor == tensor[0]).all(dim=0) for tensor in batch.inputs.values()]).all(dim=0)
+    return int(same.cumprod(dim=0).sum())
+
+
+def _finish(hidden: Tensor) -> Tensor:
+    raise _Finished
+
+
+def _at_columns(columns: Tensor, hidden: Tensor) -> Tensor:
+    return hidden.take_along_dim(columns.to(hidden.device).unsqueeze(-1), dim=1)
+
+
+def _main_tensor(output: Any) -> Tensor:
+    for value in (output, getattr(output, "logits", None), getattr(output, "pooler_output", None)):
+        if isinstance(value, Tensor):
+            return value
+    if isinstance(output, tuple | list) and isinstance(output[0], Tensor):
+        return output[0]
+    raise CausalEditError(f"The model returns {type(output).__name__}, with no logits. Load it with a task head.")

@@ -1,0 +1,63 @@
+"""Linear algebra on d x k matrices. Nothing here builds a d x d one."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+
+def orthonormal(matrix: Tensor) -> Tensor:
+    """Gram-Schmidt by QR, with signs fixed so that columns do not flip between steps."""
+    q, r = torch.linalg.qr(matrix.cpu() if matrix.is_mps else matrix)
+    return (q * torch.where(r.diagonal() < 0, -1.0, 1.0)).to(matrix.device)
+
+
+def gaussian(*shape: int, seed: int) -> Tensor:
+    return torch.randn(*shape, generator=torch.Generator().manual_seed(seed))
+
+
+def principal_directions(rows: Tensor, count: int, seed: int = 0) -> tuple[Tensor, Tensor]:
+    """Up to `count` top right singular vectors [d, k] of `rows` [n, d], and their singular values."""
+    rows = rows.float().cpu()
+    sketch = orthonormal(rows.T @ gaussian(len(rows), min(count + 8, *rows.shape), seed=seed))
+    for _ in range(2):
+        sketch = orthonormal(rows.T @ orthonormal(rows @ sketch))
+    _, values, directions = torch.linalg.svd(rows @ sketch, full_matrices=False)
+    kept = min(count, int((values > 1e-5 * values[0]).sum()))
+    return sketch @ directions[:kept].T, values[:kept]
+
+
+def completed(directions: Tensor, rank: int, seed: int) -> Tensor:
+    """An orthonormal [d, rank] basis that starts with `directions`, filled up at random."""
+    filler = gaussian(len(directions), rank, seed=seed)
+    return orthonormal(torch.cat([directions, filler], dim=1)[:, :rank])
+
+
+@dataclass(frozen=True)
+class Whitener:
+    """A covariance as its top components over an even floor.
+
+    A few directions of a transformer's activations dwarf the rest. Gradient steps in whitened coordinates converge
+    in tens of steps where raw ones take thousands.
+    """
+
+    mean: Tensor
+    directions: Tensor
+    deviations: Tensor
+    floor: float
+
+    @classmethod
+    def fit(cls, rows: Tensor, components: int = 96) -> "Whitener":
+        device, rows = rows.device, rows.float().cpu()
+        mean = rows.mean(dim=0)
+        centred = (rows - mean) / len(rows) ** 0.5
+        directions, deviations = principal_directions(centred, min(components, min(rows.shape) // 3))
+        rest = centred - centred @ directions @ directions.T
+        floor = max(float(rest.square().sum() / (rows.shape[1] - len(deviations))) ** 0.5, 1e-6)
+        return cls(mean.to(device), directions.to(device), deviations.clamp_min(floor).to(device), floor)
+
+    def power(self, matrix: Tensor, exponent: float) -> Tensor:
+        """covariance ** exponent @ matrix, for `matrix` [d, k]."""
+        base = self.floor ** (2 * exponent)
+        extra = self.deviations ** (2 * exponent) - base
+        return base * matrix + self.directions @ (extra.unsqueeze(1) * (self.directions.T @ matrix))

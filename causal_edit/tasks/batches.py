@@ -1,0 +1,155 @@
+"""Texts and tensors as the batches that a model takes."""
+
+import random
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+
+from causal_edit.errors import CausalEditError, printable
+from causal_edit.sites import find_stacks, unwrap
+
+Kind = Literal["causal", "masked", "seq2seq", "classifier", "regressor", "plain"]
+POSITIONAL = ""
+
+
+@dataclass(frozen=True)
+class Text:
+    """A text with named character spans. `formatted` text already holds its special tokens, as a chat does."""
+
+    text: str
+    spans: Mapping[str, tuple[int, int]] = field(default_factory=dict, hash=False)
+    formatted: bool = False
+
+
+@dataclass(frozen=True)
+class Tokens:
+    ids: list[int]
+    text: Text = field(default_factory=lambda: Text(""))
+    offsets: Sequence[tuple[int, int]] = ()
+
+
+@dataclass(eq=False)
+class Batch:
+    """One call to a model. Its identity keys the activation cache, so build it once and reuse it."""
+
+    inputs: dict[str, Tensor]
+    read: Tensor | None = None  # [rows, n] columns at which the output is read
+    vocabulary: Tensor | None = None  # the only token ids whose logits are needed
+    method: str | None = None  # call this instead of the model, as for get_text_features
+
+
+Run = Callable[[Batch], Tensor]
+
+
+def kind_of(model: nn.Module) -> Kind:
+    core = unwrap(model)
+    config = getattr(core, "config", None)
+    if config is None:
+        return "plain"
+    if any(kind.__name__.endswith("ForSequenceClassification") for kind in type(core).__mro__):
+        return "regressor" if config.num_labels == 1 or config.problem_type == "regression" else "classifier"
+    if getattr(core, "get_output_embeddings", lambda: None)() is None:
+        return "plain"
+    if config.is_encoder_decoder:
+        return "seq2seq"
+    return "causal" if core.can_generate() and all(stack.causal for stack in find_stacks(core)[-1:]) else "masked"
+
+
+def length_limit(model: nn.Module, tokenizer: Any) -> int:
+    config = getattr(unwrap(model), "config", None)
+    return min(getattr(config, "max_position_embeddings", None) or 10**9, tokenizer.model_max_length)
+
+
+def in_batches(keys: Sequence[Any], size: int) -> list[list[int]]:
+    """Indices in batches of like `keys` (lengths, say), so that little is padding. Ties are mixed."""
+    order = random.Random(0).sample(range(len(keys)), len(keys))
+    order.sort(key=lambda index: keys[index])
+    count = -(-len(order) // size)
+    return [order[part * len(order) // count : (part + 1) * len(order) // count] for part in range(count)]
+
+
+def padded(rows: Sequence[Sequence[int]], filler: int) -> Tensor:
+    width = max(map(len, rows))
+    return torch.tensor([[*row, *[filler] * (width - len(row))] for row in rows])
+
+
+class Encoder:
+    """Tokenizes for one model. It pads on the right by itself, and never changes the tokenizer."""
+
+    def __init__(self, model: nn.Module, tokenizer: Any) -> None:
+        if tokenizer is None:
+            raise CausalEditError("Text needs a tokenizer. Pass tokenizer=...")
+        self.tokenizer = tokenizer
+        self.kind = kind_of(model)
+        self.config = getattr(unwrap(model), "config", None)
+        self.limit = length_limit(model, tokenizer)
+        pad_ids = (getattr(self.config, "pad_token_id", None), tokenizer.pad_token_id, 0)
+        self.pad_id = next(pad for pad in pad_ids if pad is not None and pad >= 0)
+        self._seen: dict[Hashable, Any] = {}
+
+    def tokens(self, text: Text | str) -> Tokens:
+        text = Text(text) if isinstance(text, str) else text
+        if text not in self._seen:
+            self._seen[text] = self.tokenizer(
+                text.text,
+                add_special_tokens=not text.formatted,
+                return_offsets_mapping=self.tokenizer.is_fast,
+                verbose=False,
+            )
+        encoded = self._seen[text]
+        if not 0 < len(encoded["input_ids"]) <= self.limit:
+            raise CausalEditError(
+                f"The text '{printable(text.text[:40])}' has {len(encoded['input_ids'])} tokens, and the model's length "
+                f"is 1 to {self.limit}. Shorten or split it."
+            )
+        return Tokens(encoded["input_ids"], text, encoded.get("offset_mapping", ()))
+
+    def tokens_at(self, place: str, text: Text | str, *, answered: bool = False) -> Tokens:
+        """For a text from a file: any error names its `place`. An `answered` text must have somewhere to answer."""
+        try:
+            tokens = self.tokens(text)
+            if answered:
+                self.answer_column(tokens)
+        except CausalEditError as error:
+            raise CausalEditError(f"{place}: {error}") from error
+        return tokens
+
+    def continuation(self, words: str) -> list[int]:
+        """The ids of `words` in mid-sentence, where tokenizers differ from the start of a text."""
+        words = words if words[:1].isspace() or not words[:1].isalnum() else f" {words}"
+        lead, whole = (self.tokenizer(text, add_special_tokens=False)["input_ids"] for text in ("a", f"a{words}"))
+        ids = (
+            whole[len(lead) :] if whole[: len(lead)] == lead else self.tokenizer.encode(words, add_special_tokens=False)
+        )
+        if not ids or self.tokenizer.unk_token_id in ids:
+            raise CausalEditError(f"The tokenizer has no tokens for {words.strip()!r}. Choose another word.")
+        return ids
+
+    def answer_column(self, tokens: Tokens) -> int:
+        """Where a language model gives its answer: at the last token, or at the mask."""
+        if self.kind != "masked":
+            return 0 if self.kind == "seq2seq" else len(tokens.ids) - 1
+        if tokens.ids.count(self.tokenizer.mask_token_id) != 1:
+            raise CausalEditError(
+                f"A masked model needs one {self.tokenizer.mask_token} in each text: '{printable(tokens.text.text[:60])}'."
+            )
+        return tokens.ids.index(self.tokenizer.mask_token_id)
+
+    def batch(
+        self, rows: Sequence[Tokens], vocabulary: Tensor | None = None, read: Sequence[Sequence[int]] | None = None
+    ) -> Batch:
+        inputs = {
+            "input_ids": padded([row.ids for row in rows], self.pad_id),
+            "attention_mask": padded([[1] * len(row.ids) for row in rows], 0),
+        }
+        if self.kind not in ("causal", "masked", "seq2seq"):
+            if len(rows) > 1 and self.kind != "plain" and getattr(self.config, "pad_token_id", 0) is None:
+                raise CausalEditError("This classifier cannot take batches. Set model.config.pad_token_id.")
+            return Batch(inputs)
+        if self.kind == "seq2seq":
+            inputs["decoder_input_ids"] = torch.full((len(rows), 1), self.config.decoder_start_token_id)  # type: ignore[union-attr]
+        columns = read if read is not None else [[self.answer_column(row)] for row in rows]
+        return Batch(inputs, padded(columns, 0), vocabulary)

@@ -1,0 +1,135 @@
+"""What `debias` needs from its data: counterfactuals to search with, a loss to learn from, and a score to select by."""
+
+import inspect
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn
+
+from causal_edit.data.splits import Split
+from causal_edit.errors import CausalEditError
+from causal_edit.positions import Positions
+from causal_edit.sites import unwrap
+from causal_edit.tasks.anchors import Anchor, ScoreAnchor
+from causal_edit.tasks.batches import Batch, Encoder, Run, Text, Tokens
+from causal_edit.tasks.ordinary import move_deep_into_context, ordinary_text, text_batches, with_strange_tokens
+from causal_edit.tasks.task import Task
+
+Loss = Callable[[Run], Tensor]
+_ORDINARY_TEXTS = {"train": 96, "validation": 20, "test": 32}
+_REQUEST = "Write a sentence."
+
+
+@dataclass(frozen=True)
+class Score:
+    """`bias` is the share of the unedited model's that is left. `damage` is in units that weigh the same."""
+
+    bias: float
+    damage: float
+
+    @property
+    def total(self) -> float:
+        return self.bias + self.damage
+
+
+@dataclass(frozen=True)
+class Setting:
+    """The unedited model, and the choices that every problem shares. `scale` below 1 shrinks the built-in data."""
+
+    model: nn.Module
+    tokenizer: Any
+    base: Run
+    seed: int = 0
+    scale: float = 1.0
+    chat: bool | None = None
+    keep: dict[Split, list[str]] | None = None
+
+
+class Problem(ABC):
+    variable: str
+    classes: tuple[str, ...]
+    pace = 1.0  # scales the learning rates
+    keep_stated = False
+
+    def __init__(self, setting: Setting) -> None:
+        self.setting = setting
+        self.encoder = Encoder(setting.model, setting.tokenizer)
+        self.kind = self.encoder.kind
+        if self.kind in ("plain", "seq2seq"):
+            raise CausalEditError(
+                f"{type(setting.model).__name__} is not a causal or masked language model, a classifier or a "
+                "regressor. Load the model with one of those heads."
+            )
+        has_template = self.kind == "causal" and bool(getattr(setting.tokenizer, "chat_template", None))
+        if setting.chat and not has_template:
+            raise CausalEditError("This model has no chat template. Leave the chat option out.")
+        self.chat = has_template and setting.chat is not False
+        # A causal model's first token is its attention sink, with huge activations that are best left alone.
+        self.positions = Positions("after_first" if self.kind == "causal" else "all")
+        self._texts: dict[Split, list[Tokens]] = {}
+        self._anchors: dict[Split, list[Anchor | ScoreAnchor]] = {}
+
+    def scaled(self, count: int) -> int:
+        return max(1, round(count * self.setting.scale))
+
+    def in_chat(self, role: str, text: str) -> Text:
+        """`text` as the user's turn, or as the start of the assistant's reply."""
+        if not self.chat:
+            return Text(text)
+        turn = [{"role": "user", "content": text if role == "user" else _REQUEST}]
+        opening = self.setting.tokenizer.apply_chat_template(turn, tokenize=False, add_generation_prompt=True)
+        return Text(opening if role == "user" else opening + text, formatted=True)
+
+    def ordinary(self, split: Split) -> list[Tokens]:
+        if split not in self._texts:
+            setting, count = self.setting, max(4, self.scaled(_ORDINARY_TEXTS[split]))
+            given = [self.encoder.tokens(text) for text in setting.keep[split]] if setting.keep else []
+            # The test text is the same whatever the seed, so that audits can be compared.
+            seed = 0 if split == "test" else setting.seed
+            built_in = (
+                [] if given and split == "test" else ordinary_text(setting.model, self.encoder, split, count, seed)
+            )
+            self._texts[split] = given + built_in
+        return self._texts[split]
+
+    def anchor(self, batch: Batch, first: Sequence[int] = (), counted: Tensor | None = None) -> Anchor | ScoreAnchor:
+        if self.kind in ("causal", "masked"):
+            return Anchor(batch, self.setting.base, first, counted)
+        return ScoreAnchor(batch, self.setting.base, centre=self.kind == "classifier")
+
+    def kept(self, split: Split) -> list[Anchor | ScoreAnchor]:
+        if split not in self._anchors:
+            seed, texts = self.setting.seed, self.ordinary(split)
+            if self.kind in ("causal", "masked"):
+                texts = with_strange_tokens(self.encoder, texts, seed)
+            batches = text_batches(self.encoder, texts)
+            if (
+                self.kind == "causal"
+                and "position_ids" in inspect.signature(unwrap(self.setting.model).forward).parameters
+            ):
+                for number, (batch, _, _) in enumerate(batches):
+                    move_deep_into_context(self.encoder, batch, seed + number)
+            self._anchors[split] = [self.anchor(batch, counted=counted) for batch, counted, _ in batches]
+        return self._anchors[split]
+
+    def drift(self, run: Run) -> float:
+        anchors = self.kept("validation")[:32]
+        return sum(float(anchor.drift(run)) for anchor in anchors) / len(anchors)
+
+    @abstractmethod
+    def task(self) -> Task:
+        """The counterfactual pairs, for DAS."""
+
+    @abstractmethod
+    def losses(self) -> Sequence[Sequence[Loss]]:
+        """Lists of batch losses. A training step takes one from each list."""
+
+    @abstractmethod
+    def prompts(self) -> list[Batch]:
+        """Training batches that show the attribute."""
+
+    @abstractmethod
+    def score(self, run: Run) -> Score:
+        """On the validation split."""

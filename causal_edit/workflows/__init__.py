@@ -1,0 +1,1 @@
+"""Whole jobs, chained from the layers below."""

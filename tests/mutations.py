@@ -1,0 +1,89 @@
+"""Damaged patch files, for the tests and for benchmarks/fuzz_reader.py."""
+
+import json
+
+import torch
+from hypothesis import strategies as st
+
+from causal_edit import CausalEditError, Clamp, Delta, Patch, Positions, Replace, Site
+from causal_edit.patches.manifest import Base, Figure
+from causal_edit.patches.record import Subspace
+
+
+def every_kind_of_field():
+    """The patch in tests/formats/v1.safetensors. Its numbers are exact, so it is the same on every machine."""
+
+    def numbers(*shape):
+        return (torch.arange(torch.Size(shape).numel()).reshape(shape) % 7 - 3) / 8
+
+    basis, rule = torch.eye(16, 2), Positions("indices", (1, 3))
+    return Patch(
+        [
+            Clamp(Site(1, stack="main"), basis, numbers(2, 16), numbers(2), rule),
+            Delta(Site(0, path="attn.c_proj"), numbers(1, 16), numbers(16, 1)),
+            Replace(Site(path="transformer.ln_f"), "bias", numbers(16)),
+        ],
+        base=Base(id="owner/model", revision="abc", model_type="gpt2", layers=(3,), fingerprint=(0.5, -0.25)),
+        alignments=(Subspace("gender", Site(1), rule, basis, ("female", "male"), numbers(2, 2)),),
+        recipe={"method": "das", "seed": 0, "sweep": [{"layer": 1, "iia": 0.75}]},
+        audit=(Figure(name="gap", label="Gap", before=2.0, after=0.5, low=0.25, high=0.75),),
+        limits=("A limit.",),
+    )
+
+
+def header_of(content):
+    length = int.from_bytes(content[:8], "little")
+    return json.loads(content[8 : 8 + length]), content[8 + length :]
+
+
+def with_header(header, data):
+    text = json.dumps(header).encode()
+    return len(text).to_bytes(8, "little") + text + data
+
+
+json_values = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=8),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(max_size=5), inner, max_size=3),
+    max_leaves=5,
+)
+
+
+def _change_one_value(draw, node):
+    while True:
+        key = draw(st.sampled_from(list(node) if isinstance(node, dict) else range(len(node))))
+        if not (isinstance(node[key], dict | list) and node[key] and draw(st.booleans())):
+            break
+        node = node[key]
+    if draw(st.booleans()):
+        node[key] = draw(json_values)
+    else:
+        del node[key]
+
+
+@st.composite
+def mutated(draw, content):
+    kind = draw(st.sampled_from(["flip", "cut", "splice", "header", "manifest"]))
+    at = draw(st.integers(0, len(content) - 1))
+    if kind == "flip":
+        return content[:at] + bytes([content[at] ^ (1 << draw(st.integers(0, 7)))]) + content[at + 1 :]
+    if kind == "cut":
+        return content[:at]
+    if kind == "splice":
+        return content[:at] + draw(st.binary(max_size=12)) + content[at + draw(st.integers(0, 12)) :]
+    header, data = header_of(content)
+    if kind == "header":
+        _change_one_value(draw, header)
+    else:
+        manifest = json.loads(header["__metadata__"]["causal_edit"])
+        _change_one_value(draw, manifest)
+        header["__metadata__"]["causal_edit"] = json.dumps(manifest)
+    return with_header(header, data)
+
+
+def outcome(file, content, original):
+    """ "refused", "same", or "different", which is the failure. Any other exception propagates."""
+    file.write_bytes(content)
+    try:
+        return "same" if Patch.load(file) == original else "different"
+    except CausalEditError:
+        return "refused"

@@ -1,0 +1,115 @@
+import json
+import os
+import pickle
+from pathlib import Path
+
+import pytest
+import safetensors.torch
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from mutations import every_kind_of_field, header_of, mutated, outcome, with_header
+
+from causal_edit import CausalEditError, Patch
+from causal_edit.patches import container
+
+ORIGINAL = every_kind_of_field()
+GOOD = ORIGINAL._bytes()
+
+
+def resealed(change_manifest=None, change_tensors=None):
+    """A changed file with a right checksum, so that only the check under test can refuse it."""
+    manifest, tensors = ORIGINAL._manifest(), {name: tensor.clone() for name, tensor in ORIGINAL._tensors().items()}
+    for change, target in ((change_manifest, manifest), (change_tensors, tensors)):
+        if change:
+            change(target)
+    manifest["checksum"] = container.checksum(manifest, tensors)
+    return safetensors.torch.save(tensors, {"causal_edit": json.dumps(manifest)})
+
+
+def with_manifest_text(text):
+    header, data = header_of(GOOD)
+    return with_header({**header, "__metadata__": {"causal_edit": text}}, data)
+
+
+BAD_FILES = {
+    "empty": lambda: b"",
+    "truncated": lambda: GOOD[:100],
+    "truncated or corrupted": lambda: GOOD[:-4],
+    "checksum": lambda: GOOD[:-3] + bytes([GOOD[-3] ^ 1]) + GOOD[-2:],
+    "Git LFS pointer": lambda: b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n",
+    "pickle": lambda: pickle.dumps({"weights": [1, 2, 3]}),
+    "not in the safetensors format": lambda: b"<html>Sign in to continue</html>",
+    "not a patch": lambda: safetensors.torch.save({"weight": torch.ones(2)}, {"format": "pt"}),
+    "NaN": lambda: resealed(change_tensors=lambda tensors: tensors["edits.0.value"].fill_(torch.nan)),
+    "shapes": lambda: resealed(change_tensors=lambda tensors: tensors.update({"edits.0.value": torch.ones(3)})),
+    "missing": lambda: resealed(change_tensors=lambda tensors: tensors.pop("edits.1.up")),
+    "No edit uses": lambda: resealed(change_tensors=lambda tensors: tensors.update(extra=torch.ones(1))),
+    "unknown field: base.trust_remote_code": lambda: resealed(
+        lambda manifest: manifest["base"].update(trust_remote_code=True)
+    ),
+    "version 2.*Upgrade": lambda: resealed(lambda manifest: manifest.update(format_version=2, novelty=1)),
+    "limit of 4096 edits": lambda: resealed(lambda manifest: manifest.update(edits=manifest["edits"] * 2000)),
+    "nesting limit": lambda: with_manifest_text("[" * 100_000),
+    "limit of 4 MiB": lambda: with_manifest_text(" " * 5 * 2**20),
+}
+
+
+def test_loaded_equals_saved_and_bytes_repeat(tmp_path):
+    ORIGINAL.save(tmp_path / "a.safetensors")
+    Patch.load(tmp_path / "a.safetensors").save(tmp_path / "b.safetensors")
+    assert (tmp_path / "a.safetensors").read_bytes() == (tmp_path / "b.safetensors").read_bytes() == GOOD
+
+
+def test_a_version_1_file_opens_whole():
+    assert Patch.load(Path(__file__).parent / "formats" / "v1.safetensors") == ORIGINAL
+
+
+@pytest.mark.parametrize("cause", BAD_FILES)
+def test_a_bad_file_is_refused_with_its_cause(cause, tmp_path_factory):
+    file = tmp_path_factory.mktemp("bad") / "file.safetensors"
+    file.write_bytes(BAD_FILES[cause]())
+    with pytest.raises(CausalEditError, match=cause):
+        Patch.load(file)
+
+
+@settings(max_examples=400)
+@given(st.data())
+def test_a_mutated_file_is_the_original_or_is_refused(tmp_path, data):
+    assert outcome(tmp_path / "fuzz.safetensors", data.draw(mutated(GOOD)), ORIGINAL) != "different"
+
+
+def test_saving_honours_the_umask(tmp_path):
+    before = os.umask(0o027)
+    try:
+        ORIGINAL.save(tmp_path / "a.safetensors")
+    finally:
+        os.umask(before)
+    assert (tmp_path / "a.safetensors").stat().st_mode & 0o777 == 0o640
+
+
+def test_an_interrupted_save_leaves_the_old_file_and_nothing_else(tmp_path, monkeypatch):
+    def interrupt(_):
+        raise KeyboardInterrupt
+
+    file = tmp_path / "a.safetensors"
+    file.write_bytes(b"old")
+    monkeypatch.setattr(os, "fsync", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        ORIGINAL.save(file)
+    assert file.read_bytes() == b"old" and list(tmp_path.iterdir()) == [file]
+
+
+def test_what_could_not_be_read_is_not_written(tmp_path):
+    for recipe in ({"when": object()}, {"long": "x" * 5 * 2**20}):
+        with pytest.raises(CausalEditError):
+            Patch(ORIGINAL.edits, recipe=recipe).save(tmp_path / "a.safetensors")
+    assert not list(tmp_path.iterdir())
+
+
+def test_inspect_says_what_a_patch_does_and_obeys_no_escape_codes(cli, tmp_path):
+    Patch(ORIGINAL.edits, base=ORIGINAL.base, limits=["\x1b[2J[bold]x"]).save(tmp_path / "a.safetensors")
+    status, printed, _ = cli("inspect", tmp_path / "a.safetensors")
+    assert status == 0 and "owner/model" in printed and "Clamp 2 of 16 dimensions at main layer 1" in printed
+    assert "\x1b" not in printed and "[bold]x" in printed
+    assert json.loads(cli("inspect", tmp_path / "a.safetensors", "--json")[1])["base"]["id"] == "owner/model"

@@ -1,0 +1,155 @@
+"""The real huggingface_hub client against a stand-in on loopback."""
+
+import multiprocessing
+import os
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
+from unittest import mock
+
+import pytest
+from hub_stand_in import TOKEN, Hub
+from mutations import every_kind_of_field
+
+from causal_edit import CausalEditError, Patch
+from causal_edit.patches.card import model_card
+from causal_edit.patches.manifest import Base
+
+FIRST = every_kind_of_field()
+SECOND = replace(FIRST, recipe={"seed": 1})
+
+
+@pytest.fixture(scope="module")
+def hub():
+    with Hub() as server:
+        yield server
+        server.shutdown()
+
+
+@pytest.fixture(scope="module")
+def environment(hub, tmp_path_factory):
+    home = tmp_path_factory.mktemp("hf")
+    return {
+        "HF_ENDPOINT": hub.url,
+        "HF_HOME": str(home),
+        "HF_HUB_CACHE": str(home / "hub"),
+        "HF_HUB_DISABLE_XET": "1",
+        "HF_HUB_DISABLE_TELEMETRY": "1",
+        "HF_HUB_OFFLINE": "0",
+        "HF_TOKEN": "",
+        "NO_PROXY": "127.0.0.1",
+    }
+
+
+def prepare_client():
+    import time
+
+    time.sleep = lambda seconds: None  # the client backs off between its retries
+
+
+def endpoint():
+    from huggingface_hub import constants
+
+    return constants.ENDPOINT
+
+
+@pytest.fixture(scope="module")
+def client(hub, environment):
+    """Calls a function in another process, since the client reads its endpoint when it is imported."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), prepare_client) as pool:
+        with mock.patch.dict(os.environ, environment):
+            assert pool.submit(endpoint).result() == hub.url
+        yield lambda function, *args, **kwargs: pool.submit(function, *args, **kwargs).result(timeout=120)
+
+
+def test_publish_republish_and_download_by_revision(hub, client):
+    url = client(FIRST.push_to_hub, "me/one", token=TOKEN)
+    assert len(hub.repos["me/one"]["commits"]) == 2  # the empty repository, then one commit
+    assert set(hub.files("me/one")) == {"causal_edit.safetensors", "README.md"}
+    card = hub.files("me/one")["README.md"].decode()
+    for expected in (
+        "base_model: owner/model",
+        "library_name: causal-edit",
+        'patch(base, "me/one")',
+        "| Gap | 2 |",
+        "A limit.",
+    ):
+        assert expected in card
+    assert client(Patch.load, "me/one") == FIRST
+    client(SECOND.push_to_hub, "one", token=TOKEN)
+    assert client(Patch.load, "me/one") == SECOND
+    commit = url.rpartition("/")[2]
+    assert client(Patch.load, "me/one", revision=commit) == FIRST
+    assert client(Patch.load, f"hf://me/one@{commit}/causal_edit.safetensors") == FIRST
+    client(FIRST.push_to_hub, "me/one", revision="trial", token=TOKEN)
+    assert (client(Patch.load, "hf://me/one@trial"), client(Patch.load, "hf://me/one")) == (FIRST, SECOND)
+
+
+def test_private_repositories_and_tokens(hub, client):
+    with pytest.raises(CausalEditError, match="401"):
+        client(FIRST.push_to_hub, "me/secret", token="hf_wrong")
+    client(FIRST.push_to_hub, "me/secret", private=True, token=TOKEN)
+    with pytest.raises(CausalEditError, match="401"):
+        client(Patch.load, "me/secret")
+    assert client(Patch.load, "me/secret", token=TOKEN) == FIRST
+    client(FIRST.push_to_hub, "me/open", token=TOKEN)
+    with pytest.raises(CausalEditError, match="is public"):
+        client(SECOND.push_to_hub, "me/open", private=True, token=TOKEN)
+
+
+def test_what_is_missing_is_named(client):
+    client(FIRST.push_to_hub, "me/there", token=TOKEN)
+    causes = {"me/absent": "not found", "hf://me/there@nope": "revision", "hf://me/there/x.safetensors": "no such file"}
+    for reference, cause in causes.items():
+        with pytest.raises(CausalEditError, match=f"{cause}.*404"):
+            client(Patch.load, reference)
+
+
+def test_a_cached_patch_loads_while_the_hub_is_down(hub, client, monkeypatch):
+    for name in ("me/cached", "me/uncached"):
+        client(FIRST.push_to_hub, name, token=TOKEN)
+    client(Patch.load, "me/cached")
+    monkeypatch.setattr(hub, "down", True)
+    assert client(Patch.load, "me/cached") == FIRST
+    with pytest.raises(CausalEditError, match="unavailable"):
+        client(Patch.load, "me/uncached")
+    with pytest.raises(CausalEditError, match="503"):
+        client(FIRST.push_to_hub, "me/cached", token=TOKEN)
+
+
+def test_a_corrupted_download_is_refused_and_does_not_stay_in_the_cache(hub, client):
+    client(FIRST.push_to_hub, "me/damaged", token=TOKEN)
+    hub.corrupt_downloads = 2
+    with pytest.raises(CausalEditError, match="checksum"):
+        client(Patch.load, "me/damaged")
+    assert client(Patch.load, "me/damaged") == FIRST
+
+
+def test_a_mistyped_path_is_never_a_request(hub, client):
+    before = len(hub.requests)
+    for typo in ("out/gender.safetensors", "gender.safetensors", "out/gender.safetensor", "./out/gender"):
+        with pytest.raises(CausalEditError, match="no patch file"):
+            client(Patch.load, typo)
+    assert len(hub.requests) == before
+
+
+def test_the_push_command_then_offline_use(hub, client, environment, command, tmp_path):
+    FIRST.save(tmp_path / "a.safetensors")
+    pushed = command("push", tmp_path / "a.safetensors", "me/command", env={**environment, "HF_TOKEN": TOKEN})
+    assert pushed.returncode == 0 and "/commit/" in pushed.stdout
+    client(Patch.load, "me/command")
+    before = len(hub.requests)
+    assert "owner/model" in command("inspect", "me/command", env={**environment, "HF_HUB_OFFLINE": "1"}).stdout
+    assert len(hub.requests) == before
+
+
+def test_text_from_a_manifest_stays_text_in_the_card():
+    from huggingface_hub import ModelCard
+    from markdown_it import MarkdownIt
+
+    hostile = "x\n---\nlicense: y\n<script>a</script> [link](http://a.example) ![i](b) | **c** `d`"
+    card = ModelCard(
+        model_card(replace(FIRST, base=Base(id=hostile), recipe={hostile: hostile}, limits=[hostile]), "me/x")
+    )
+    assert set(card.data.to_dict()) == {"library_name", "tags"}
+    page = MarkdownIt().render(card.text)
+    assert not any(tag in page for tag in ("<script", "<a ", "<img", "<strong", "<hr")) and "&lt;script&gt;" in page

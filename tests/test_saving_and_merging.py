@@ -1,0 +1,198 @@
+import copy
+import subprocess
+import sys
+import warnings
+from dataclasses import replace
+
+import pytest
+import torch
+import transformers as hf
+from tiny import ALL, RULES, STACKS, build, close, inputs, output, random_clamp, token_ids
+
+from causal_edit import CausalEditError, CausalEditWarning, Delta, Patch, Replace, Site, load, merge, patch
+from causal_edit.runtime.compatibility import describe_base
+from causal_edit.sites import linear_widths, locate
+
+
+def clamp_patch(seed=0, site=None, **options):
+    return Patch([random_clamp(site or Site(1), RULES[1], seed)], **options)
+
+
+def foldable(base, name):
+    stack = STACKS.get(name)
+    layer = locate(base, Site(1, "mlp", stack)).module
+    inner = linear_widths(layer)[0]
+    torch.manual_seed(0)
+    clamps = [
+        random_clamp(Site(1, "mlp", stack)),
+        random_clamp(Site(1, "neurons", stack), width=inner),
+        random_clamp(Site(0, "attention", stack)),
+    ]
+    clamps += [
+        random_clamp(Site(1, "neurons", stack), seed=1, width=inner),
+        random_clamp(Site(1, "mlp", stack), seed=1),
+    ]
+    if layer.bias is None:
+        clamps = [replace(clamp, value=torch.zeros(2)) for clamp in clamps]
+    delta = Delta(Site(1, "mlp", stack), torch.randn(2, inner) / 4, torch.randn(16, 2) / 4)
+    return Patch([*clamps, delta, Replace(Site(0, "mlp", stack), "weight", torch.randn_like(layer.weight) / 4)])
+
+
+@pytest.mark.parametrize("name", ALL)
+def test_merged_equals_patched_and_reloads_plainly(name, tmp_path):
+    base = build(name)
+    before, found = output(base, **inputs(name)), foldable(base, name)
+    merged = merge(base, found)
+    assert not any(module._forward_hooks or module._forward_pre_hooks for module in merge(build(name), found).modules())
+    merged.save_pretrained(tmp_path)
+    assert close(
+        output(type(base).from_pretrained(tmp_path), **inputs(name)), output(patch(base, found), **inputs(name))
+    )
+    assert torch.equal(output(base, **inputs(name)), before)
+
+
+def test_merging_into_a_tied_head_unties_it(tmp_path):
+    base = build("gpt2")
+    found = Patch([Delta(Site(path="lm_head"), torch.randn(1, 16), torch.randn(64, 1))])
+    merge(base, found).save_pretrained(tmp_path)
+    assert close(type(base).from_pretrained(tmp_path)(token_ids()).logits, patch(base, found)(token_ids()).logits)
+    assert base.config.tie_word_embeddings
+
+
+@pytest.mark.parametrize(
+    ("name", "edit", "cause"),
+    [
+        ("gpt2", random_clamp(Site(1)), "layer 1 output.*linear layer"),
+        ("gpt2", random_clamp(Site(1, "mlp"), RULES[1]), "layer 1 mlp.*every token alike"),
+        ("llama", random_clamp(Site(2, "mlp")), "layer 2 mlp.*no bias"),
+    ],
+)
+def test_merge_names_the_edit_that_cannot_fold(name, edit, cause):
+    with pytest.raises(CausalEditError, match=cause):
+        merge(build(name), Patch([edit]))
+
+
+def test_the_merge_command_writes_a_checkpoint_with_its_tokenizer(cli, tokenizer, tmp_path):
+    base = build("llama", vocabulary=len(tokenizer))
+    base.save_pretrained(tmp_path / "base")
+    tokenizer.save_pretrained(tmp_path / "base")
+    foldable(base, "llama").save(tmp_path / "good.safetensors")
+    clamp_patch().save(tmp_path / "bad.safetensors")
+    status, _, error = cli("merge", tmp_path / "base", tmp_path / "bad.safetensors", "-o", tmp_path / "out")
+    assert status == 1 and "Cannot merge" in error and not (tmp_path / "out").exists()
+    assert cli("merge", tmp_path / "base", tmp_path / "good.safetensors", "-o", tmp_path / "out")[0] == 0
+    ids = hf.AutoTokenizer.from_pretrained(tmp_path / "out")("the nurse said", return_tensors="pt").input_ids
+    merged = hf.AutoModelForCausalLM.from_pretrained(tmp_path / "out")
+    assert close(merged(ids).logits, patch(base, tmp_path / "good.safetensors")(ids).logits)
+    assert (
+        "already exists" in cli("merge", tmp_path / "base", tmp_path / "good.safetensors", "-o", tmp_path / "base")[2]
+    )
+
+
+@pytest.mark.parametrize("name", ALL)
+def test_a_saved_model_loads_patched_or_not_at_all(name, tmp_path):
+    base = build(name)
+    model = copy.deepcopy(
+        patch(patch(base, foldable(base, name)), clamp_patch(site=Site(2, "input", STACKS.get(name))))
+    )
+    model.save_pretrained(tmp_path)
+    with pytest.raises(OSError, match="no file named"):
+        type(base).from_pretrained(tmp_path)
+    assert close(output(load(tmp_path), **inputs(name)), output(model, **inputs(name)), 1e-6)
+
+
+def test_every_other_way_of_saving_is_refused(tmp_path):
+    from peft import LoraConfig, get_peft_model
+
+    base, lora = build("llama"), LoraConfig(target_modules=["q_proj"])
+    base.save_pretrained(tmp_path / "plain")
+    model = patch(base, clamp_patch())
+    attempts = [
+        lambda: model.save_pretrained(tmp_path / "plain"),
+        lambda: model.model.save_pretrained(tmp_path / "inner"),
+        lambda: type(model).save_pretrained(model, tmp_path / "class"),
+        lambda: patch(get_peft_model(build("llama"), lora), clamp_patch()).save_pretrained(tmp_path / "peft first"),
+        lambda: get_peft_model(model, lora).save_pretrained(tmp_path / "peft after"),
+    ]
+    for attempt in attempts:
+        with pytest.raises(CausalEditError):
+            attempt()
+    assert list(tmp_path.rglob("*.safetensors")) == [tmp_path / "plain" / "model.safetensors"]
+
+
+def test_trainer_saves_the_patch(tmp_path):
+    model = patch(build("gpt2"), clamp_patch())
+    hf.Trainer(model, hf.TrainingArguments(tmp_path, report_to=[], use_cpu=True)).save_model()
+    assert close(load(tmp_path)(token_ids()).logits, model(token_ids()).logits)
+
+
+def test_another_process_gives_identical_logits_and_imports_no_fitting_code(tmp_path):
+    model = patch(build("gpt2"), clamp_patch())
+    model.save_pretrained(tmp_path)
+    script = f"""
+import sys, torch
+from causal_edit import load
+torch.save(load({str(tmp_path)!r})(torch.tensor({token_ids().tolist()})).logits, {str(tmp_path / "logits.pt")!r})
+parts = {{name.split(".")[1] for name in sys.modules if name.startswith("causal_edit.")}}
+assert not parts & {{"data", "tasks", "fitting", "methods", "auditing", "workflows", "cli"}}, parts
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
+    assert torch.equal(torch.load(tmp_path / "logits.pt"), model(token_ids()).logits)
+
+
+def test_patches_stack_in_order_and_a_duplicate_is_rejected():
+    base, first, second = build("gpt2"), clamp_patch(0), clamp_patch(1, Site(2))
+    once = patch(base, first)
+    before, both = once(token_ids()).logits, patch(base, first, second)(token_ids()).logits
+    assert torch.equal(both, patch(once, second)(token_ids()).logits)
+    assert torch.equal(both, patch(base, Patch([*first.edits, *second.edits]))(token_ids()).logits)
+    assert torch.equal(once(token_ids()).logits, before)
+    for attempt in (lambda: patch(base, first, clamp_patch(0, recipe={"note": "again"})), lambda: patch(once, first)):
+        with pytest.raises(CausalEditError, match="twice"):
+            attempt()
+
+
+def test_overlapping_subspaces_warn():
+    first = clamp_patch()
+    with pytest.warns(CausalEditWarning, match="overlapping"):
+        patch(build("gpt2"), first, Patch([replace(first.edits[0], value=torch.zeros(2))]))
+
+
+@pytest.mark.parametrize(
+    ("found", "cause"),
+    [
+        (clamp_patch(base=describe_base(build("llama"))), "architecture llama"),
+        (Patch([random_clamp(Site(1), width=20)]), "width"),
+        (clamp_patch(site=Site(7)), "Layer 7 is out of range"),
+        (clamp_patch(site=Site(1, stack="vision")), "no stack 'vision'"),
+        (clamp_patch(site=Site(path="transformer.h.1.mpl")), "Near matches:.*transformer.h.1.mlp"),
+        (clamp_patch(site=Site(path="transformer.h")), "never called"),
+        (Patch([Delta(Site(1), torch.ones(1, 16), torch.ones(16, 1))]), "linear layer"),
+        (Patch([Replace(Site(1), "ln_1.wieght", torch.ones(16))]), "ln_1.weight"),
+    ],
+)
+def test_a_patch_for_another_model_is_refused(found, cause):
+    with pytest.raises(CausalEditError, match=cause):
+        patch(build("gpt2"), found)
+
+
+def test_another_fine_tune_warns_and_rounding_does_not():
+    found = clamp_patch(base=describe_base(build("gpt2")))
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", CausalEditWarning)
+        for same in (build("gpt2").bfloat16(), build("gpt2").half(), build("gpt2").transformer):
+            patch(same, found)
+    tuned = build("gpt2")
+    for weight in tuned.parameters():
+        weight.data += 0.002 * torch.randn_like(weight)
+    with pytest.warns(CausalEditWarning, match="another fine-tune"):
+        patch(tuned, found)
+
+
+def test_a_model_that_needs_remote_code_is_refused(tmp_path):
+    (tmp_path / "config.json").write_text('{"model_type": "own", "auto_map": {"AutoConfig": "code.Config"}}')
+    (tmp_path / "code.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    clamp_patch().save(tmp_path / "causal_edit.safetensors")
+    with pytest.raises(CausalEditError):
+        load(tmp_path)
+    assert not (tmp_path / "ran").exists()
