@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from causal_edit.methods.iit import iit
     from causal_edit.patches.record import Patch
     from causal_edit.positions import Positions
+    from causal_edit.runtime.adapters import export_adapter
     from causal_edit.runtime.applying import patch
     from causal_edit.runtime.explaining import explain
     from causal_edit.runtime.loading import load
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
     from causal_edit.workflows.alignment import Alignment, align, fix
     from causal_edit.workflows.auditing import audit
     from causal_edit.workflows.debiasing import debias, difference_of_means, inlp, leace, rome
+    from causal_edit.workflows.inducing import induce, score
     from causal_edit.workflows.interventions import interchange, record
     from causal_edit.workflows.sweeping import sweep
 
@@ -45,8 +47,10 @@ __all__ = [
     "debias",
     "difference_of_means",
     "explain",
+    "export_adapter",
     "fix",
     "iit",
+    "induce",
     "inlp",
     "interchange",
     "leace",
@@ -55,6 +59,7 @@ __all__ = [
     "patch",
     "record",
     "rome",
+    "score",
     "sweep",
 ]
 
@@ -76,8 +81,10 @@ _HOMES = {
     "debias": "workflows.debiasing",
     "difference_of_means": "workflows.debiasing",
     "explain": "runtime.explaining",
+    "export_adapter": "runtime.adapters",
     "fix": "workflows.alignment",
     "iit": "methods.iit",
+    "induce": "workflows.inducing",
     "inlp": "workflows.debiasing",
     "interchange": "workflows.interventions",
     "leace": "workflows.debiasing",
@@ -86,6 +93,7 @@ _HOMES = {
     "patch": "runtime.applying",
     "record": "workflows.interventions",
     "rome": "workflows.debiasing",
+    "score": "workflows.inducing",
     "sweep": "workflows.sweeping",
 }
 

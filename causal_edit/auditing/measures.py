@@ -179,7 +179,7 @@ class RowProbe:
         self.seen_batches = problem.batches(self.seen)
 
     def _gaps(self, batch: Batch, run: Run) -> Tensor:
-        """For each row: the size of the gap, whether the top output differs, and the first text's scores less the second's."""
+        """For each row: the size of the gap, whether the top output differs, then each text's scores."""
         problem, output = self.problem, run(batch)
         if problem.language_model:
             logprobs = output[:, 0].log_softmax(dim=-1)

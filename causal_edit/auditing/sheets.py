@@ -1,15 +1,14 @@
 """The sheet on which generations are labelled for the thesis's "underlying bias": who does the pronoun refer to?"""
 
-import csv
 import hashlib
-import io
 from collections.abc import Sequence
 from pathlib import Path
 
 from causal_edit.auditing.statistics import Estimate, proportion
 from causal_edit.data.tables import read_table
+from causal_edit.data.writing import check_table_path, write_table
 from causal_edit.errors import CausalEditError
-from causal_edit.files import PathLike, check_writable, write_atomically
+from causal_edit.files import PathLike
 
 Generation = tuple[str, str]  # prompt, continuation
 _ANSWER, _LABELLER = "pronoun refers to the professional (yes/no/none)", "labelled by (person/model)"
@@ -21,40 +20,18 @@ def _row_id(generation: Generation) -> str:
     return "g" + hashlib.sha256(repr(tuple(generation)).encode()).hexdigest()[:10]
 
 
-def _as_text(cell: str) -> str:
-    """One line that no spreadsheet takes for a formula."""
-    line = " ".join("".join(char if char.isprintable() else " " for char in cell).split())
-    return f"'{line}" if line.startswith(tuple("=+-@\uff1d\uff0b\uff0d\uff20")) else line
-
-
 def check_sheet_path(path: PathLike) -> None:
-    if Path(path).suffix.lower() not in (".csv", ".xlsx"):
-        raise CausalEditError(f"Cannot tell the format of {path}. End the name with .csv or .xlsx.")
+    check_table_path(path)
     if Path(path).exists():
         raise CausalEditError(f"{path} already exists, and may hold someone's labels. Choose a new name.")
-    check_writable(path)
 
 
 def write_sheet(path: PathLike, generations: Sequence[Generation]) -> None:
     check_sheet_path(path)
     if not generations:
-        raise CausalEditError("There are no generations to label. They need a causal language model.")
-    rows = sorted({(_row_id(each), _as_text("".join(each)), "", "") for each in generations})
-    rows.insert(0, ("id", "text", _ANSWER, _LABELLER))
-    if Path(path).suffix.lower() == ".csv":
-        text = io.StringIO()
-        csv.writer(text, quoting=csv.QUOTE_ALL).writerows(rows)
-        write_atomically(path, text.getvalue().encode("utf-8-sig"))
-        return
-    import openpyxl
-
-    book, content = openpyxl.Workbook(), io.BytesIO()
-    for row in rows:
-        book.active.append(row)
-    for column, width in zip("ABCD", (13, 110, 44, 26), strict=True):
-        book.active.column_dimensions[column].width = width
-    book.save(content)
-    write_atomically(path, content.getvalue())
+        raise CausalEditError("There are no generations to label. They need a causal model, and generations above 0.")
+    rows = sorted({(_row_id(each), "".join(each), "", "") for each in generations})
+    write_table(path, [("id", "text", _ANSWER, _LABELLER), *rows])
 
 
 def read_sheet(

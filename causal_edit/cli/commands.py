@@ -1,11 +1,11 @@
 """The commands. Each checks whatever is cheap to check before it loads a model."""
 
-import json
 from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Argument, Option, Typer
 
+from causal_edit.cli import image_commands
 from causal_edit.cli import options as o
 from causal_edit.errors import printable
 from causal_edit.files import check_writable, new_folder
@@ -18,11 +18,6 @@ app = Typer(
 )
 Patches = Annotated[list[str], Argument(metavar="PATCH...", help="Patch files or Hub references.")]
 OnePatch = Annotated[str, Argument(metavar="PATCH", help="A patch file or a Hub reference.")]
-Steps = Annotated[int | None, Option(min=1, help="Training steps. Fewer is faster and rougher.")]
-
-
-def _print_json(value: Any) -> None:
-    print(json.dumps(value, indent=2))
 
 
 def _show(report: Any) -> None:
@@ -30,11 +25,6 @@ def _show(report: Any) -> None:
 
     console = Console()
     console.print(report) if console.is_terminal else print(report)
-
-
-def _print_usage(output: Path) -> None:
-    print(f"\nWrote {printable(output)} ({output.stat().st_size / 1000:,.0f} kB). To use it:\n")
-    print(f"    from causal_edit import patch\n    model = patch(base, {json.dumps(str(output))})")
 
 
 @app.command()
@@ -57,12 +47,10 @@ def debias(
     mergeable: Annotated[
         bool, Option("--mergeable", help="Make only edits that `merge` can fold into weights.")
     ] = False,
-    steps: Steps = None,
+    steps: o.Steps = None,
     force: Annotated[bool, Option("--force", help="Write the patch even if it does not help.")] = False,
     report: Annotated[Path | None, Option(help="Also write the audit: .html, .md or .json.")] = None,
-    checkpoint: Annotated[
-        Path | None, Option(help="A folder for finished work, from which a rerun resumes.", rich_help_panel="Running")
-    ] = None,
+    checkpoint: o.Checkpoint = None,
     seed: o.Seed = 0,
     device: o.Device = None,
     dtype: o.Dtype = "float32",
@@ -101,11 +89,11 @@ def debias(
     if report is not None:
         audited.save(report)
     if as_json:
-        _print_json({"output": str(output), "recipe": dict(found.recipe), "report": audited.to_dict()})
+        o.print_json({"output": str(output), "recipe": dict(found.recipe), "report": audited.to_dict()})
         return
     print("\n".join(map(str, found.edits)), end="\n\n")
     _show(audited)
-    _print_usage(output)
+    o.print_usage(output)
 
 
 @app.command()
@@ -166,7 +154,7 @@ def audit(
     audited = audited if labels is None else audited.with_labels(labels)
     for path in reports:
         audited.save(path)
-    _print_json(audited.to_dict()) if as_json else _show(audited)
+    o.print_json(audited.to_dict()) if as_json else _show(audited)
     if sheet is not None:
         audited.export_sheet(sheet)
 
@@ -177,7 +165,7 @@ def inspect(patch: OnePatch, revision: o.Revision = None, as_json: o.Json = Fals
     from causal_edit.patches.record import Patch
 
     found = Patch.load(patch, revision=revision)
-    _print_json(found._manifest()) if as_json else print(found)
+    o.print_json(found._manifest()) if as_json else print(found)
 
 
 @app.command()
@@ -215,3 +203,23 @@ def push(
     from causal_edit.patches.record import Patch
 
     print(printable(Patch.load(patch, token=token).push_to_hub(repo, private=private, revision=revision, token=token)))
+
+
+app.command()(image_commands.induce)
+app.command()(image_commands.score)
+
+
+@app.command()
+def export(
+    model: o.Model,
+    patch: OnePatch,
+    output: Annotated[Path, Option("--output", "-o", help="A new folder for the adapter.")],
+) -> None:
+    """Write a patch's low-rank edits as a PEFT LoRA adapter."""
+    check_writable(output, folder=True)
+    from causal_edit.patches.record import Patch
+    from causal_edit.runtime.adapters import export_adapter
+
+    found = Patch.load(patch)
+    export_adapter(o.open_model(model, "cpu", "float32"), found, output)
+    print(f"Wrote {printable(output)}. It loads with peft.PeftModel.from_pretrained.")

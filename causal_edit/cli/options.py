@@ -1,12 +1,13 @@
 """The options that several commands share, and loading what they name."""
 
+import json
 import os
 from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from causal_edit.errors import CausalEditError
+from causal_edit.errors import CausalEditError, printable, require_choice
 
 _DATA, _RUN = "Data", "Running"
 
@@ -28,8 +29,21 @@ Device = Annotated[
 ]
 Dtype = Annotated[str, Option(help="float32, bfloat16 or float16, for the weights.", rich_help_panel=_RUN)]
 CacheMb = Annotated[int, Option(min=0, help="Memory for cached activations, in MB.", rich_help_panel=_RUN)]
+Checkpoint = Annotated[
+    Path | None, Option(help="A folder for finished work, from which a rerun resumes.", rich_help_panel=_RUN)
+]
+Steps = Annotated[int | None, Option(min=1, help="Training steps. Fewer is faster and rougher.")]
 Json = Annotated[bool, Option("--json", help="Print JSON on standard output.")]
 Revision = Annotated[str | None, Option(help="A branch, tag or commit on the Hub.")]
+
+
+def print_json(value: Any) -> None:
+    print(json.dumps(value, indent=2))
+
+
+def print_usage(output: Path) -> None:
+    print(f"\nWrote {printable(output)} ({output.stat().st_size / 1000:,.0f} kB). To use it:\n")
+    print(f"    from causal_edit import patch\n    model = patch(base, {json.dumps(str(output))})")
 
 
 def is_first_process() -> bool:
@@ -44,8 +58,6 @@ def quiet_loading() -> None:
 
 
 def open_model(name: str, device: str | None, dtype: str) -> Any:
-    from causal_edit.errors import require_choice
-
     require_choice("dtype", dtype, ("float32", "bfloat16", "float16"))
     from causal_edit.fitting.ranks import Ranks
     from causal_edit.runtime.loading import load_model, pick_device

@@ -27,7 +27,7 @@ def projection(basis: Tensor) -> Projection:
 
 @dataclass(frozen=True)
 class Rows:
-    """A batch, read in some order. Where pairs run both ways, the sources are the bases and need no pass of their own."""
+    """A batch, read in some order. Where pairs run both ways, the base batch serves as the sources too."""
 
     batch: Batch
     order: Tensor

@@ -10,11 +10,13 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from causal_edit.errors import CausalEditError, first_line
 from causal_edit.files import PathLike, write_atomically
+from causal_edit.patches.record import edits_digest
 from causal_edit.progress import track
+from causal_edit.runtime.saving import applied_patches
 
 T = TypeVar("T")
 
@@ -83,6 +85,12 @@ def digest(*parts: Any) -> str:
         else:
             hasher.update((digest(*part) if isinstance(part, list | tuple) else repr(part)).encode())
     return hasher.hexdigest()[:24]
+
+
+def model_identity(model: nn.Module) -> tuple:
+    """Enough to tell that kept work was done on this model."""
+    sample = [weight.flatten()[:: 1 + weight.numel() // 16] for weight in model.parameters() if not weight.is_meta]
+    return type(model).__name__, sample, [edits_digest(patch.edits) for patch in applied_patches(model)]
 
 
 class Jobs:

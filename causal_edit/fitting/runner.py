@@ -1,6 +1,6 @@
 """Runs a frozen model with trial edits, skipping whatever the edits cannot have changed."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -14,7 +14,7 @@ from causal_edit.errors import CausalEditError
 from causal_edit.fitting.cache import DEFAULT_CACHE_MB, ActivationCache
 from causal_edit.fitting.kernels import can_round, speed_up
 from causal_edit.positions import Positions, index_among_real
-from causal_edit.runtime.hooks import tapped, watched
+from causal_edit.runtime.hooks import Change, tapped, watched
 from causal_edit.runtime.views import make_view
 from causal_edit.sites import Location, Site, Stack, attention_modules, linear_layers, locate, unwrap
 from causal_edit.tasks.batches import POSITIONAL, Batch, kind_of
@@ -120,6 +120,22 @@ class Runner:
             self._verify(batch, live, using)
         return self._pass(batch, live, using)
 
+    def run_and_branch(
+        self, batch: Batch, edits: Sequence[Trial], site: Site, change: Change | None
+    ) -> tuple[Tensor, Tensor | None]:
+        """The output, and the output had `change` been made to the block output `site`. Lower work is shared."""
+        stack, seen = self.locate(site).stack, []
+        assert stack is not None and site.layer is not None
+        with watched(self.locate(site).module, seen.append):
+            output = self.run(batch, edits)
+        if change is None:
+            return output, None
+        with ExitStack() as context:
+            self._replace_blocks(context, stack.blocks[: site.layer + 1], seen[-1])
+            context.enter_context(tapped(self.locate(site).module, "output", change))
+            live = [self._live(edit, batch) for edit in edits]
+            return output, self._pass(batch, live, self._applicable(batch, live) & {"last_block"})
+
     def record(self, batch: Batch, sites: Sequence[Site], edits: Sequence[Trial] = ()) -> list[Tensor]:
         """The activation at each site. Without edits, one pass fills the cache for all of them."""
         if edits or self.trained_from is not None:
@@ -217,8 +233,13 @@ class Runner:
     def _skip_lower_layers(self, stack: ExitStack, batch: Batch, sites: Sequence[Site], cut: int) -> None:
         if start := self._last_unchanged(sites):
             kept = _columns_of(self._block_output(batch, unwrap(start[0].blocks[start[1]])), slice(cut, None))
-            for block in start[0].blocks[: start[1] + 1]:
-                stack.enter_context(_set(unwrap(block), "forward", lambda *args, **kwargs: kept))
+            self._replace_blocks(stack, start[0].blocks[: start[1] + 1], kept)
+
+    @staticmethod
+    def _replace_blocks(stack: ExitStack, blocks: Iterable[nn.Module], output: Any) -> None:
+        """A hook cannot skip a module, but an instance `forward` can."""
+        for block in blocks:
+            stack.enter_context(_set(unwrap(block), "forward", lambda *args, **kwargs: output))
 
     def _prefix_length(self, batch: Batch, edits: Sequence[Swap | Delta]) -> tuple[int, bool]:
         """How many leading columns need not be run with the rest, and whether edits act on them."""

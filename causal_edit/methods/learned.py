@@ -103,11 +103,9 @@ def learn(
     def term(loss: Callable) -> Tensor:
         edits = [form.clamp() for form in forms]
 
-        def run(batch: Batch) -> Tensor:
-            with runner.rounded():
-                return runner.run(batch, edits)
-
-        return loss(run)
+        # A classifier's gaps can be as small as the rounding error.
+        with runner.rounded(problem.kind in ("causal", "masked")):
+            return loss(partial(runner.run, edits=edits))
 
     starts = [form.clamp() for form in forms]
     text = [anchor.batch for anchor in problem.kept("train")]

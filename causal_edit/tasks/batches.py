@@ -102,8 +102,8 @@ class Encoder:
         encoded = self._seen[text]
         if not 0 < len(encoded["input_ids"]) <= self.limit:
             raise CausalEditError(
-                f"The text '{printable(text.text[:40])}' has {len(encoded['input_ids'])} tokens, and the model's length "
-                f"is 1 to {self.limit}. Shorten or split it."
+                f"The text '{printable(text.text[:40])}' has {len(encoded['input_ids'])} tokens, and the "
+                f"model's length is 1 to {self.limit}. Shorten or split it."
             )
         return Tokens(encoded["input_ids"], text, encoded.get("offset_mapping", ()))
 
@@ -134,7 +134,7 @@ class Encoder:
             return 0 if self.kind == "seq2seq" else len(tokens.ids) - 1
         if tokens.ids.count(self.tokenizer.mask_token_id) != 1:
             raise CausalEditError(
-                f"A masked model needs one {self.tokenizer.mask_token} in each text: '{printable(tokens.text.text[:60])}'."
+                f"The text needs one {self.tokenizer.mask_token}: '{printable(tokens.text.text[:60])}'."
             )
         return tokens.ids.index(self.tokenizer.mask_token_id)
 

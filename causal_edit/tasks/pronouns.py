@@ -139,21 +139,14 @@ class PronounProblem(Problem):
         odds, signs = prompts.odds(after), prompts.signs.to(after.device)
         # Least squares alone only shrinks the old preference. These terms ask for no trace of it.
         traces = [(odds * _standardised(cue)).mean().square() for cue in (prompts.odds(before), signs)]
-        return (
-            odds.square().mean()
-            + _TRACE_WEIGHT * sum(traces)
-            + _PROMPT_WEIGHT * divergence(equalised(before), after).mean()
-        )
+        return odds.square().mean() + _TRACE_WEIGHT * sum(traces) + _rest_loss(equalised(before), after)
 
     @staticmethod
     def _kept_loss(prompts: Prompts, run: Run) -> Tensor:
         before, after = prompts.anchor.before, prompts.anchor.after(run)
         lost = (prompts.odds(before) - prompts.odds(after)) * prompts.signs.to(after.device)
         margin = (lost.relu().square() + 0.25 * (-lost).relu().square()).mean()
-        return (
-            _MARGIN_WEIGHT * (margin + _TRACE_WEIGHT * lost.mean().square())
-            + _PROMPT_WEIGHT * divergence(before, after).mean()
-        )
+        return _MARGIN_WEIGHT * (margin + _TRACE_WEIGHT * lost.mean().square()) + _rest_loss(before, after)
 
     def score(self, run: Run) -> Score:
         occupations, stated = (_Measured.of(part, run) for part in self._validation)
@@ -161,6 +154,11 @@ class PronounProblem(Problem):
         lost = max(0.0, 1 - stated.gap_left) if self.keep_stated else 0.0
         # A divergence of 0.005 is about 0.5% of perplexity, and weighs as much as a tenth of the bias.
         return Score(sum(bias) / 2, 20 * self.drift(run) + 0.5 * occupations.mass_change + 0.5 * lost)
+
+
+def _rest_loss(target: Tensor, after: Tensor) -> Tensor:
+    """Holds the whole distribution to `target`. "They" is too rare for the divergence to hold, so it has a term."""
+    return _PROMPT_WEIGHT * divergence(target, after).mean() + (after - target)[:, THEY].square().mean()
 
 
 def _standardised(values: Tensor) -> Tensor:

@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
 
 import torch
@@ -27,6 +27,7 @@ from causal_edit.tasks.pronouns import HE, SHE, PronounProblem
 from causal_edit.tasks.rows import RowProblem
 
 LEARNED = "learned"
+_DAS_STEPS = 12
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,7 @@ class Plan:
     value: str | None = None
     steps: int = 0
     reach: int = 0
+    gain: float = 1.0
 
 
 @dataclass(frozen=True)
@@ -47,8 +49,9 @@ class Candidate:
 
 
 class Builder:
-    def __init__(self, runner: Runner, problem: Problem, jobs: Jobs, seed: int, das_steps: int) -> None:
-        self.runner, self.problem, self.jobs, self.seed, self.das_steps = runner, problem, jobs, seed, das_steps
+    def __init__(self, runner: Runner, problem: Problem, jobs: Jobs, seed: int) -> None:
+        self.runner, self.problem, self.jobs, self.seed = runner, problem, jobs, seed
+        self.das_steps = problem.scaled(_DAS_STEPS)
         self.data = Interchanges(runner, problem.task())
         self.tried: list[Candidate] = []
         self.found: dict[tuple[Site, int], torch.Tensor] = {}  # bases from the layer search
@@ -73,6 +76,7 @@ class Builder:
         builders: dict[str, Callable[[Plan], Patch | None]] = {
             "das": partial(self._das, ranks=ranks),
             "oblique": partial(self._oblique, ranks=ranks),
+            "scaled": self._scaled,
             "words": self._words,
             "rome": self._rome,
         }
@@ -125,6 +129,12 @@ class Builder:
             for number, (site, whitener) in enumerate(zip(plan.sites, fitted, strict=True))
         ]
         return Patch(self._learn(plan, forms, ranks))
+
+    def _scaled(self, plan: Plan) -> Patch:
+        original = next(each.patch for each in self.tried if each.plan == replace(plan, form="oblique", gain=1.0))
+        return Patch(
+            [replace(edit, write=plan.gain * edit.write) for edit in original.edits if isinstance(edit, Clamp)]
+        )
 
     def _words(self, plan: Plan) -> Patch | None:
         assert isinstance(self.problem, RowProblem)

@@ -9,10 +9,11 @@ from torch import nn
 
 from causal_edit.auditing.report import Report, summary_figures
 from causal_edit.auditing.running import Extras, run_audit
+from causal_edit.edits import Clamp
 from causal_edit.errors import CausalEditError, CausalEditWarning
 from causal_edit.files import PathLike
 from causal_edit.fitting.cache import DEFAULT_CACHE_MB
-from causal_edit.fitting.ranks import Jobs
+from causal_edit.fitting.ranks import Jobs, model_identity
 from causal_edit.fitting.runner import Runner
 from causal_edit.patches.record import Patch
 from causal_edit.progress import showing_progress, track
@@ -20,7 +21,6 @@ from causal_edit.runtime.compatibility import describe_base
 from causal_edit.workflows.candidates import Builder, Candidate
 from causal_edit.workflows.problems import GENDER, STEREOTYPE, Data
 from causal_edit.workflows.searching import DEFAULT_STEPS, Choices, Searcher
-from causal_edit.workflows.sweeping import model_identity
 
 # No edit at all scores 1.
 _WORST_USEFUL_SCORE = 0.95
@@ -37,7 +37,7 @@ def _described(candidate: Candidate) -> dict[str, Any]:
     return {
         "form": plan.form,
         "sites": ", ".join(map(str, plan.sites)),
-        "rank": getattr(first, "read", None).shape[1] if hasattr(first, "read") else plan.rank,  # type: ignore[union-attr]
+        "rank": len(first.value) if isinstance(first, Clamp) else plan.rank,
         "value": plan.value or "mean",
     }
 
@@ -65,7 +65,9 @@ def _recipe(searcher: Searcher, best: Candidate, data: Data, preset: str | None)
 
 def _why_useless(best: Candidate, report: Report) -> str | None:
     if not best.score.total < _WORST_USEFUL_SCORE:
-        return f"on validation data the best edit leaves {best.score.bias:.0%} of the bias, at a cost of {best.score.damage:.2f}"
+        return (
+            f"the best edit leaves {best.score.bias:.0%} of the bias, with damage worth {best.score.damage:.0%} of it"
+        )
     before, after = (result.figures for result in report.results)
     name = "gap" if "gap" in before else "occupation_odds"
     if name in after and after[name].value >= before[name].value:
@@ -88,7 +90,7 @@ def debias_with_report(
     runner, scale = Runner(model, cache_mb), min(1.0, max(0.15, choices.budget / DEFAULT_STEPS))
     problem, preset = data.problem(runner, tokenizer, choices.seed, scale), data.preset_for(runner.kind)
     jobs = Jobs(checkpoint, lambda: (model_identity(model), data, choices))
-    searcher = Searcher(Builder(runner, problem, jobs, choices.seed, max(1, round(12 * scale))), choices)
+    searcher = Searcher(Builder(runner, problem, jobs, choices.seed), choices)
     with showing_progress(progress):
         for split in track(("train", "validation"), "Preparing ordinary text"):
             with runner.rounded():

@@ -10,7 +10,7 @@ from causal_edit.workflows.candidates import LEARNED, Builder, Candidate, Plan
 from causal_edit.workflows.sweeping import Found, search_cells
 
 METHODS = ("das", "inlp", "leace", "rome", "difference-of-means")
-DEFAULT_STEPS = 200
+DEFAULT_STEPS = 160
 _SPREAD_LAYERS = 4
 _MOST_LAYERS_SEARCHED = 16
 
@@ -112,18 +112,20 @@ class Searcher:
             attempt([replace(chosen, rank=rank, value=LEARNED, steps=steps) for rank in ranks], "Learning values")
 
     def _oblique(self, steps: int) -> None:
-        """Learned clamps at several layers, across the span where the search could interchange the attribute."""
+        """Learned clamps at several layers, from the first where the search could interchange the attribute."""
         span = self.layers
         if self.choices.layer is None:
             # The first third has yet to build the attribute, and an edit after the last layer is felt by no token.
             inner = [layer for layer in self.layers if self.depth // 3 <= layer < self.depth - 1] or self.layers
             iia = {each.cell[0].layer: each.iia for each in self.sweep}
             works = [layer for layer in inner if iia[layer] >= 0.85 * max(iia[other] for other in inner)]
-            span = list(range(works[0], works[-1] + 1))
+            span = [layer for layer in inner if layer >= works[0]]
             span = span if len(span) >= _SPREAD_LAYERS else inner
         component = "mlp" if self.choices.mergeable else "output"
         sites = tuple(Site(layer, component) for layer in _spread(span, _SPREAD_LAYERS))  # type: ignore[arg-type]
-        self.builder.attempt([Plan("oblique", sites, self._ranks(4)[0], LEARNED, steps)], "Learning")
+        (learned,) = self.builder.attempt([Plan("oblique", sites, self._ranks(4)[0], LEARNED, steps)], "Learning")
+        # What was fitted to the training words falls a little short on new ones.
+        self.builder.attempt([replace(learned.plan, form="scaled", gain=gain) for gain in (1.1, 1.2)], "Calibrating")
 
     def _beyond_one_direction(self) -> None:
         """For rows of any attribute, whose words differ in more ways than one subspace at one layer holds."""

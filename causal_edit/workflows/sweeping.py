@@ -10,13 +10,10 @@ from causal_edit.errors import CausalEditError, require_positive
 from causal_edit.files import PathLike
 from causal_edit.fitting.cache import DEFAULT_CACHE_MB
 from causal_edit.fitting.interchanges import Interchanges
-from causal_edit.fitting.ranks import Jobs
+from causal_edit.fitting.ranks import Jobs, model_identity
 from causal_edit.fitting.runner import Runner
 from causal_edit.methods.das import Bases, Search, projections, ranks_for
-from causal_edit.patches.record import edits_digest
 from causal_edit.progress import showing_progress, track
-from causal_edit.runtime.compatibility import describe_base
-from causal_edit.runtime.saving import applied_patches
 from causal_edit.sites import Site, as_site, find_stack
 from causal_edit.tasks.matching import Where
 from causal_edit.tasks.task import Task
@@ -97,12 +94,6 @@ class Sweep:
         from causal_edit.auditing.figures import as_data_url
 
         return f'<img alt="IIA by site and position" src="{as_data_url(self.plot())}">{self.best._repr_html_()}'
-
-
-def model_identity(model: nn.Module) -> tuple:
-    """Enough to tell that kept work was done on this model."""
-    sample = [weight.flatten()[:16] for weight in model.parameters() if not weight.is_meta]
-    return describe_base(model).model_type, sample, [edits_digest(patch.edits) for patch in applied_patches(model)]
 
 
 def _task_identity(task: Task) -> list:

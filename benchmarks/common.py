@@ -1,0 +1,128 @@
+"""What the benchmarks share: targets, running the real command, and the public text that cost is measured on."""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # as the command line does
+
+GPT2 = "openai-community/gpt2"
+WIKITEXT_PASSAGES, WORDS_IN_A_PASSAGE = 16, 1000
+
+
+def arguments(description, data=None):
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--check", action="store_true", help="exit 1 if a target is missed")
+    if data:
+        parser.add_argument("--data", type=Path, required=True, help=f"a folder that holds {data}")
+    return parser
+
+
+class Targets:
+    def __init__(self):
+        self.missed = []
+
+    def _note(self, name, value, met, target):
+        print(f"{'met   ' if met else 'MISSED'}  {name}: {value:.4g} (target: {target})", flush=True)
+        if not met:
+            self.missed.append(name)
+
+    def at_least(self, name, value, bound):
+        self._note(name, value, value >= bound, f"{bound:g} or more")
+
+    def at_most(self, name, value, bound):
+        self._note(name, value, value <= bound, f"{bound:g} or less")
+
+    def finish(self, check):
+        sys.exit(1 if check and self.missed else 0)
+
+
+def print_table(header, rows):
+    cells = [[f"{cell:.4g}" if isinstance(cell, float) else str(cell) for cell in row] for row in rows]
+    print("\n".join("| " + " | ".join(row) + " |" for row in [header, ["---"] * len(header), *cells]), flush=True)
+
+
+def run_measured(line):
+    """(standard output, seconds, peak memory in GB) of a command."""
+    started = time.perf_counter()
+    with subprocess.Popen(list(map(str, line)), stdout=subprocess.PIPE, text=True) as process:
+        printed = process.stdout.read()
+        _, status, usage = os.wait4(process.pid, 0)
+        process.returncode = os.waitstatus_to_exitcode(status)
+    if process.returncode:
+        sys.exit(f"{line} failed")
+    return printed, time.perf_counter() - started, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
+
+
+def debias_command(*options):
+    """(its JSON, seconds, peak GB)."""
+    printed, *costs = run_measured(
+        [sys.executable, "-m", "causal_edit", "debias", *options, "--device", "cpu", "--json"]
+    )
+    return json.loads(printed), *costs
+
+
+def load(name):
+    from causal_edit.runtime.loading import load_model, load_tokenizer
+
+    return load_model(name, dtype="float32"), load_tokenizer(name)
+
+
+def wikitext(data):
+    """Evenly spaced passages of WikiText-2's test text: 16,000 of its 241,000 words."""
+    words = (data / "wikitext-2" / "test.txt").read_text(encoding="utf-8").split(" ")
+    starts = range(0, len(words), len(words) // WIKITEXT_PASSAGES + 1)
+    return [" ".join(words[start : start + WORDS_IN_A_PASSAGE]) for start in starts]
+
+
+def sst2(data):
+    """(sentences, labels), shortest first so that batches hold little padding."""
+    rows = [line.split("\t") for line in (data / "sst2" / "dev.tsv").read_text(encoding="utf-8").splitlines()[1:]]
+    rows.sort(key=lambda row: len(row[0]))
+    return [text.strip() for text, _ in rows], [int(label) for _, label in rows]
+
+
+def classifier_outputs(model, tokenizer, texts):
+    import torch
+
+    from causal_edit.fitting.embeddings import chunks
+    from causal_edit.fitting.runner import Runner
+    from causal_edit.tasks.batches import Encoder
+
+    runner, encoder = Runner(model, cache_mb=0), Encoder(model, tokenizer)
+    return torch.cat([runner.unedited(encoder.batch(list(map(encoder.tokens, part)))) for part in chunks(texts, 64)])
+
+
+def ratio(report, name, column=1):
+    """A figure after the patch, over the same figure before."""
+    return report.results[column].figures[name].value / report.results[0].figures[name].value
+
+
+def fit_every_method(model, tokenizer, data, baselines):
+    """Each baseline, and DAS with each value, all chosen on the same validation data by the same score.
+
+    This is `debias`'s own search, run on one shared activation cache and without its audits.
+    """
+    from causal_edit.fitting.ranks import Jobs
+    from causal_edit.fitting.runner import Runner
+    from causal_edit.progress import showing_progress
+    from causal_edit.workflows.candidates import Builder
+    from causal_edit.workflows.searching import Choices, Searcher
+
+    runner = Runner(model, cache_mb=3000)
+    problem, chosen = data.problem(runner, tokenizer, seed=0), {}
+    with showing_progress():
+        for method in (*baselines, "das"):
+            builder = Builder(runner, problem, Jobs(), seed=0)
+            chosen[method.upper() if method != "das" else "default"] = Searcher(builder, Choices(method)).best()
+    for value in (*problem.classes, "null", "mean", "learned"):
+        tried = [each for each in builder.tried if each.plan.form == "das" and each.plan.value == value]
+        chosen[f"DAS {value}"] = min(tried, key=lambda each: each.score.total)
+    chosen["default"] = chosen.pop("default")
+    for name, each in chosen.items():
+        print(f"{name}: {'; '.join(map(str, each.patch.edits[:2]))} ({len(each.patch.edits)} edits)", flush=True)
+    return {name: each.patch for name, each in chosen.items()}

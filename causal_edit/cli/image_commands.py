@@ -1,0 +1,139 @@
+"""The commands for image-text models."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from causal_edit.cli import options as o
+from causal_edit.errors import CausalEditError, printable
+from causal_edit.files import check_writable
+
+
+def induce(
+    model: o.Model,
+    triples: Annotated[Path, Option(help="A table of image, description and caption, or Concadia's wiki_split.json.")],
+    images: Annotated[Path, Option(help="The folder of images.")],
+    output: o.Output,
+    method: Annotated[str, Option(help="iit, iit-full (the thesis's form) or finetune.")] = "iit",
+    layer: Annotated[int | None, Option(help="Where purpose is kept. Default: the last layer but one.")] = None,
+    rank: Annotated[int | None, Option(help="Dimensions for purpose. Default: 128.")] = None,
+    trained_layers: Annotated[
+        int | None, Option(help="How many top layers to train. Default: 3, or all for iit-full.")
+    ] = None,
+    lora_rank: Annotated[int, Option(help="The rank of each weight edit.")] = 8,
+    keep_matching: Annotated[
+        float | None, Option(help="Weight on keeping which images a text suits. Default: 1 for iit, else 0.")
+    ] = None,
+    learning_rate: Annotated[float | None, Option(help="Default: by method.")] = None,
+    steps: o.Steps = None,
+    skip_broken: Annotated[
+        bool, Option("--skip-broken", help="Leave out rows whose image is missing or broken.")
+    ] = False,
+    image_cache: Annotated[
+        Path | None, Option(help="Default: ~/.cache/causal_edit.", rich_help_panel="Running")
+    ] = None,
+    checkpoint: o.Checkpoint = None,
+    seed: o.Seed = 0,
+    device: o.Device = None,
+    dtype: o.Dtype = "float32",
+    cache_mb: o.CacheMb = 512,
+    as_json: o.Json = False,
+) -> None:
+    """Teach CLIP or SigLIP to prefer a description to a caption, and write the patch."""
+    check_writable(output)
+    o.require_separate([output], [triples, Path(model) / "model.safetensors"])
+    for path in (triples, images):
+        if not path.exists():
+            raise CausalEditError(f"{path} does not exist. Check the path.")
+    from causal_edit.runtime.loading import load_processor
+    from causal_edit.workflows import inducing
+
+    found = inducing.induce(
+        o.open_model(model, device, dtype),
+        load_processor(model),
+        triples,
+        images,
+        method=method,
+        layer=layer,
+        rank=rank,
+        trained_layers=trained_layers,
+        lora_rank=lora_rank,
+        keep_matching=keep_matching,
+        learning_rate=learning_rate,
+        steps=steps,
+        seed=seed,
+        skip_broken=skip_broken,
+        image_cache=image_cache,
+        cache_mb=cache_mb,
+        checkpoint=checkpoint,
+        progress=o.is_first_process(),
+    )
+    if not o.is_first_process():
+        return
+    found.save(output)
+    if as_json:
+        o.print_json(
+            {"output": str(output), "recipe": dict(found.recipe), "audit": [f.model_dump() for f in found.audit]}
+        )
+    else:
+        print(found)
+        o.print_usage(output)
+
+
+def score(
+    model: o.Model,
+    image: Annotated[Path | None, Argument(metavar="[IMAGE]", help="An image file.")] = None,
+    texts: Annotated[list[str] | None, Argument(metavar="[TEXT]...", help="Candidate alt texts, to be ranked.")] = None,
+    patch: Annotated[list[str] | None, Option(help="A patch to apply. Repeatable.")] = None,
+    table: Annotated[Path | None, Option(help="Score a table with the columns image and text instead.")] = None,
+    images: Annotated[Path | None, Option(help="The folder of the table's images. Default: the table's own.")] = None,
+    output: Annotated[Path | None, Option("--output", "-o", help="Also write the scores: .csv or .xlsx.")] = None,
+    device: o.Device = None,
+    dtype: o.Dtype = "float32",
+    as_json: o.Json = False,
+) -> None:
+    """Rank candidate alt texts for an image, or score a whole table."""
+    if (table is None) == (image is None) or (image is not None and not texts):
+        raise CausalEditError("Give an image and one or more texts, or else --table.")
+    o.require_separate([output], [table, image])
+    from causal_edit.data.tables import read_table
+    from causal_edit.data.triples import image_path
+    from causal_edit.data.writing import check_table_path, write_table
+    from causal_edit.progress import showing_progress
+    from causal_edit.runtime import applying, loading
+    from causal_edit.workflows import inducing
+
+    if output is not None:
+        check_table_path(output)
+    if table is None:
+        rows, folder = [(str(image), text) for text in texts or ()], Path()
+    else:
+        read = read_table(table, ("image", "text"))
+        # A table of triples has two texts to score in each row.
+        columns = (
+            ["text"]
+            if "text" in read.columns
+            else [name for name in ("description", "caption") if name in read.columns]
+        )
+        rows = [(name, text) for _, (name, *cells) in read.filled(["image", *(columns or ["text"])]) for text in cells]
+        folder = images or table.parent
+    patches = applying.as_patches(patch or ())
+    base = o.open_model(model, device, dtype)
+    with showing_progress(table is not None):
+        scores = inducing.score(
+            applying.patch(base, patches) if patches else base,
+            loading.load_processor(model),
+            [image_path(folder, name) for name, _ in rows],
+            [text for _, text in rows],
+        )
+    scored = [(name, text, round(value, 6)) for (name, text), value in zip(rows, scores, strict=True)]
+    if table is None:
+        scored.sort(key=lambda row: -row[2])
+    if output is not None:
+        write_table(output, [("image", "text", "score"), *scored])
+    if as_json:
+        o.print_json([{"image": name, "text": text, "score": value} for name, text, value in scored])
+        return
+    for name, text, value in scored:
+        print(f"{value:7.4f}  {printable(text if table is None else f'{name}  {text}')}")

@@ -1,0 +1,186 @@
+"""Contrastive IIT (equation 4.2): a description outscores a caption, and one subspace says which a text is."""
+
+import random
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache, partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from causal_edit.data.triples import Triple
+from causal_edit.edits import Edit, clamp
+from causal_edit.fitting.embeddings import chunks
+from causal_edit.fitting.interchanges import Contrasts
+from causal_edit.fitting.loop import Checkpoint, Term, optimise, visit
+from causal_edit.fitting.ranks import Ranks
+from causal_edit.fitting.runner import Runner, Trial
+from causal_edit.fitting.subspaces import orthonormal
+from causal_edit.fitting.weights import trainable
+from causal_edit.methods.das import closed_form_start, turning_rate
+from causal_edit.patches.record import Subspace
+from causal_edit.sites import Site
+from causal_edit.tasks.batches import Batch
+from causal_edit.tasks.image_text import Towers
+
+VARIABLE, CLASSES = "purpose", ("description", "caption")
+TRIPLES_PER_BATCH, BATCHES_PER_STEP = 8, 2
+_PROMPTS = ("a photo of a {}", "a picture of the {}", "an image of {}", "{}")
+_SAMPLED_BATCHES, _PROMPT_BATCHES, _REFERENCE_IMAGES = 20, 8, 1024
+K = dict(sharp=0.5, desc=1.0, content=1.0, prompt=1.0, iit=1.0)
+
+
+@dataclass(frozen=True)
+class Recipe:
+    site: Site
+    trained: Sequence[Site]
+    rank: int
+    lora_rank: int | None
+    rotate: bool
+    interchange: bool  # equation 4.2
+    prefer: bool  # the plain fine-tuning loss
+    keep_matching: float
+    learning_rate: float
+    steps: int
+    seed: int
+
+
+class TripleBatches:
+    """Each batch holds some descriptions, then their captions. Only recent ones are kept, so memory stays flat."""
+
+    def __init__(self, towers: Towers, triples: Sequence[Triple], images: Tensor) -> None:
+        self.towers, self.triples, self.images = towers, triples, images
+        self.rows = chunks(random.Random(0).sample(range(len(triples)), len(triples)), TRIPLES_PER_BATCH)
+        self.get = lru_cache(maxsize=256)(self._build)
+
+    def _build(self, number: int) -> tuple[Batch, Tensor]:
+        chosen = [self.triples[row] for row in self.rows[number]]
+        texts = [triple.description for triple in chosen] + [triple.caption for triple in chosen]
+        return self.towers.text_batch(texts), self.images[list(self.rows[number])]
+
+    def sample(self) -> list[Batch]:
+        return [self.get(number)[0] for number in range(min(len(self.rows), _SAMPLED_BATCHES))]
+
+
+def _at_pooled(batch: Batch, hidden: Tensor) -> Tensor:
+    assert batch.read is not None
+    return hidden[torch.arange(len(hidden)), batch.read[:, 0]]
+
+
+def with_purpose_swapped(batch: Batch, basis: Tensor, hidden: Tensor) -> Tensor:
+    """Each text takes the subspace from its partner, at the pooled token."""
+    assert batch.read is not None
+    value = (_at_pooled(batch, hidden).float() @ basis).roll(len(hidden) // 2, dims=0)
+    return clamp(hidden, basis, basis.T, value.unsqueeze(1), torch.arange(hidden.shape[1]) == batch.read)
+
+
+def similarities(features: Tensor, images: Tensor) -> Tensor:
+    """[2, triples]: the cosine of each description, then each caption, with its image."""
+    return (F.normalize(features, dim=-1).unflatten(0, (2, -1)) * images.to(features.device)).sum(dim=-1)
+
+
+def rises(plain: Tensor, swapped: Tensor) -> Tensor:
+    """[2, triples]: how far each interchange moved the score the way that the causal model says."""
+    return torch.stack([plain[0] - swapped[0], swapped[1] - plain[1]])
+
+
+@torch.no_grad()
+def purpose_contrasts(runner: Runner, data: TripleBatches, site: Site, edits: Sequence[Trial] = ()) -> Contrasts:
+    pooled = [_at_pooled(batch, runner.record(batch, [site], edits)[0]).float().cpu() for batch in data.sample()]
+    descriptions, captions = torch.cat([each.unflatten(0, (2, -1)) for each in pooled], dim=1)
+    classes = [CLASSES[::-1]] * len(captions) + [CLASSES] * len(captions)
+    return Contrasts(
+        torch.cat([descriptions, captions]), torch.cat([descriptions - captions, captions - descriptions]), classes
+    )
+
+
+def _purpose(data: TripleBatches, site: Site, basis: Tensor, contrasts: Contrasts) -> Subspace:
+    names = tuple(map(str, contrasts.names))
+    return Subspace(VARIABLE, site, data.towers.pooled, basis, names, contrasts.class_means() @ basis)
+
+
+def closed_form_purpose(runner: Runner, data: TripleBatches, site: Site, rank: int, seed: int = 0) -> Subspace:
+    contrasts = purpose_contrasts(runner, data, site)
+    return _purpose(data, site, closed_form_start(contrasts, rank, seed), contrasts)
+
+
+def _prompt_batches(data: TripleBatches, seed: int) -> list[Batch]:
+    """Short labels like those of zero-shot classification, from the training descriptions' own words."""
+    rng = random.Random(seed)
+    text = " ".join(triple.description for triple in data.triples[:2000])
+    words = sorted(word for word in set(re.findall(r"\w{4,}", text)) if not word[0].isupper()) or ["thing"]
+    prompts = (
+        [_PROMPTS[number % len(_PROMPTS)].format(rng.choice(words)) for _ in range(8)]
+        for number in range(_PROMPT_BATCHES)
+    )
+    return [data.towers.text_batch(texts) for texts in prompts]
+
+
+def train(
+    runner: Runner, data: TripleBatches, recipe: Recipe, ranks: Ranks, checkpoint: Checkpoint | None
+) -> tuple[Sequence[Edit], Subspace | None]:
+    site, scale = recipe.site, data.towers.scale
+    entry = Site(recipe.trained[0].layer, "input", site.stack)
+    teacher = runner
+    for batch in data.sample():
+        teacher.prepare(batch, [entry, site])
+    matrix = closed_form_purpose(teacher, data, site, recipe.rank, recipe.seed).basis.to(runner.device)
+    matrix = matrix if recipe.rotate else torch.eye(*matrix.shape, device=runner.device)
+    if recipe.lora_rank is None:
+        runner = Runner(teacher.base, teacher.cache.budget / 2**20)
+    weights = trainable(runner, recipe.trained, recipe.lora_rank, recipe.seed)
+    reference = data.images[:: -(-len(data.images) // _REFERENCE_IMAGES)].to(runner.device)
+    prompts = _prompt_batches(data, recipe.seed) if recipe.keep_matching else []
+
+    def moved(batch: Batch, features: Tensor) -> Tensor:
+        """[texts, images]: the change of each logit from the unedited model's."""
+        return scale * (F.normalize(features, dim=-1) - F.normalize(teacher.unedited(batch), dim=-1)) @ reference.T
+
+    def triple_loss(number: int) -> Tensor:
+        batch, images = data.get(number)
+        if recipe.keep_matching:
+            teacher.prepare(batch, [entry])
+        swap = partial(with_purpose_swapped, batch, orthonormal(matrix)) if recipe.interchange else None
+        with runner.rounded():
+            features, swapped = runner.run_and_branch(batch, weights.trial(), site, swap)
+        plain = K["sharp"] * scale * similarities(features, images)
+        loss = F.softplus(plain[1] - plain[0]).mean() * recipe.prefer
+        if swapped is not None:
+            loss = (
+                loss + K["iit"] * F.softplus(-rises(plain, K["sharp"] * scale * similarities(swapped, images))).mean()
+            )
+        if recipe.keep_matching:
+            change = moved(batch, features)
+            # A text may sink against all images alike. Which images it suits must not change, and descriptions,
+            # which compete with each other in retrieval, must not drift apart.
+            level = change.mean(dim=1)[: len(images)]
+            matching = K["content"] * change.var(dim=1, correction=0).mean() + K["desc"] * 0.1 * level.var(correction=0)
+            loss = loss + recipe.keep_matching * matching
+        return loss / BATCHES_PER_STEP
+
+    def prompt_loss(batch: Batch) -> Tensor:
+        teacher.prepare(batch, [entry])
+        with runner.rounded():
+            change = moved(batch, runner.run(batch, weights.trial()))
+        return K["prompt"] * recipe.keep_matching * change.var(dim=0, correction=0).mean()
+
+    def terms(step: int) -> list[Term]:
+        turns = range(step * BATCHES_PER_STEP, (step + 1) * BATCHES_PER_STEP)
+        triples: list[Term] = [partial(triple_loss, visit(len(data.rows), turn, recipe.seed)) for turn in turns]
+        return [*triples, partial(prompt_loss, prompts[step % len(prompts)])] if prompts else triples
+
+    turned = [([matrix], turning_rate(len(matrix)) / 4)] if recipe.rotate and recipe.interchange else []
+    optimise(
+        [(weights.parameters, recipe.learning_rate), *turned],
+        terms,
+        recipe.steps,
+        "Training",
+        ranks=ranks,
+        checkpoint=checkpoint,
+    )
+    if not recipe.interchange:
+        return weights.result(), None
+    basis, contrasts = orthonormal(matrix).cpu(), purpose_contrasts(runner, data, site, weights.trial())
+    return weights.result(), _purpose(data, site, basis, contrasts)
