@@ -22,7 +22,9 @@ def clamp(hidden: Tensor, read: Tensor | None, write: Tensor | None, value: Tens
     else:
         edited = precise + (value.to(precise) - precise @ read.to(precise)) @ write.to(precise)
     edited = edited.to(hidden.dtype)
-    return edited if mask is None else torch.where(mask.to(hidden.device).unsqueeze(-1), edited, hidden)
+    return (
+        edited if mask is None else torch.where(mask.to(hidden.device).reshape(*hidden.shape[:-1], 1), edited, hidden)
+    )
 
 
 def _shapes(edit: "Edit") -> str:

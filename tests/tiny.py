@@ -2,12 +2,16 @@
 
 import re
 from importlib.resources import files
+from types import SimpleNamespace
 
+import numpy as np
 import torch
 import transformers as hf
-from tokenizers import Tokenizer, models, normalizers, pre_tokenizers
+from PIL import Image
+from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processors
 
 from causal_edit import Clamp, Positions
+from causal_edit.data import gender
 
 WIDTH, VOCABULARY, LAYERS = 16, 64, 3
 CAUSAL = ["gpt2", "llama", "qwen2", "gemma2", "neox"]
@@ -59,18 +63,39 @@ def build(name, seed=0, vocabulary=VOCABULARY, head=None, **extra):
     return (head or kind).from_config(config()).eval()
 
 
-def tokenizer(extra_text=""):
+def tokenizer():
     """One token for each word of the built-in data."""
     text = " ".join(
         file.read_text() for file in files("causal_edit.data").iterdir() if file.name.endswith(("toml", "txt"))
     )
-    words = sorted(set(re.findall(r"\w+|[^\w\s]", f"{text} {extra_text} an".lower())))
+    words = sorted(set(re.findall(r"\w+|[^\w\s]", f"{text} an him".lower())))
     special = ["[PAD]", "[EOS]", "[UNK]", "[MASK]"]
     core = Tokenizer(models.WordLevel({word: at for at, word in enumerate(special + words)}, unk_token="[UNK]"))
     core.normalizer = normalizers.Lowercase()
     core.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
     names = dict(zip(["pad_token", "eos_token", "unk_token", "mask_token"], special, strict=True))
     return hf.PreTrainedTokenizerFast(tokenizer_object=core, **names)
+
+
+def processor():
+    words = tokenizer()
+    words.backend_tokenizer.post_processor = processors.TemplateProcessing("$A [EOS]", special_tokens=[("[EOS]", 1)])
+    return SimpleNamespace(tokenizer=words, image_processor=hf.SiglipImageProcessorPil(size={"height": 8, "width": 8}))
+
+
+def triples():
+    jobs = enumerate(gender.entries("uncoded", "train")[:40])
+    return [
+        {"image": f"{n}.png", "description": f"a {job} in a coat", "caption": f"the {job} , 1921"} for n, job in jobs
+    ]
+
+
+def write_images(folder):
+    folder.mkdir(exist_ok=True)
+    rng = np.random.default_rng(0)
+    for row in triples():
+        Image.fromarray(rng.integers(100, 256, (9, 9, 3), dtype=np.uint8)).save(folder / row["image"])
+    return folder
 
 
 def random_clamp(site, positions=RULES[0], seed=0, width=WIDTH, rank=2):

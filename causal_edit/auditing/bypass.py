@@ -13,6 +13,8 @@ def sole_projection(patch: Patch) -> Clamp | None:
     """The one edit, if it is a clamp that holds a subspace constant. Other patches have no one site to go round."""
     if len(patch.edits) != 1 or not isinstance(edit := patch.edits[0], Clamp):
         return None
+    if edit.positions.rule == "token_ids":  # which tokens it touches differs between base and source
+        return None
     return edit if torch.allclose(edit.write @ edit.read, torch.eye(len(edit.write)), atol=1e-2) else None
 
 

@@ -40,7 +40,10 @@ def raised_flags(before: Mapping[str, Estimate], after: Mapping[str, Estimate]) 
             value("drift") > 0.25 or value("labels_changed") > 0.05,
             "Outputs on ordinary text moved far from the unpatched model's.",
         ),
-        "more_flips": (ratio("flips") > 1.1, "More rows get different answers than before."),
+        "more_flips": (
+            "flips" in before and value("flips") > 1.1 * before["flips"].value,
+            "More rows get different answers than before.",
+        ),
         "perplexity": (ratio("perplexity") > 1.02, f"Perplexity rose by {ratio('perplexity') - 1:.1%}."),
         "seen_only": (
             seen < 0.8 and 1 - unseen < 0.5 * (1 - seen),

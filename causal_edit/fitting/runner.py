@@ -1,6 +1,6 @@
 """Runs a frozen model with trial edits, skipping whatever the edits cannot have changed."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -104,19 +104,19 @@ class Runner:
                 stack.enter_context(_set(fast, "rounded", enabled))
             yield
 
-    def unedited(self, batch: Batch) -> Tensor:
+    def unedited(self, batch: Batch, without: Collection[str] = ()) -> Tensor:
         output = self.cache.get((batch, "output"))
         if output is None:
             with torch.no_grad():
-                output = self.run(batch)
+                output = self.run(batch, without=without)
             if output.numel() <= _LARGEST_KEPT_OUTPUT:
                 self.cache.put((batch, "output"), output)
         return output
 
-    def run(self, batch: Batch, edits: Sequence[Trial] = ()) -> Tensor:
+    def run(self, batch: Batch, edits: Sequence[Trial] = (), without: Collection[str] = ()) -> Tensor:
         """The output in float32: [rows, n, vocabulary] at a language model's read columns, else its logits."""
         live = [self._live(edit, batch) for edit in edits]
-        while (using := self._applicable(batch, live)) and using not in self._verified:
+        while (using := self._applicable(batch, live).difference(without)) and using not in self._verified:
             self._verify(batch, live, using)
         return self._pass(batch, live, using)
 
@@ -127,7 +127,7 @@ class Runner:
         stack, seen = self.locate(site).stack, []
         assert stack is not None and site.layer is not None
         with watched(self.locate(site).module, seen.append):
-            output = self.run(batch, edits)
+            output = self.run(batch, edits, without=["prefix"])
         if change is None:
             return output, None
         with ExitStack() as context:
@@ -215,7 +215,7 @@ class Runner:
                 if start := self._last_unchanged([site]):
                     block = unwrap(start[0].blocks[start[1]])
                     stack.enter_context(watched(block, partial(keep, block)))
-            self.unedited(batch)
+            self.unedited(batch, without=["prefix"])  # which would show the taps only some of the tokens
 
     def _block_output(self, batch: Batch, block: nn.Module) -> Any:
         seen = [self.cache.get((batch, block))]

@@ -29,7 +29,7 @@ VARIABLE, CLASSES = "purpose", ("description", "caption")
 TRIPLES_PER_BATCH, BATCHES_PER_STEP = 8, 2
 _PROMPTS = ("a photo of a {}", "a picture of the {}", "an image of {}", "{}")
 _SAMPLED_BATCHES, _PROMPT_BATCHES, _REFERENCE_IMAGES = 20, 8, 1024
-K = dict(sharp=0.5, desc=1.0, content=1.0, prompt=1.0, iit=1.0)
+K = dict(sharp=0.5, floor=1.5, shrink=0.3, match=3.0, prompt=30.0, iit=1.0)
 
 
 @dataclass(frozen=True)
@@ -134,9 +134,24 @@ def train(
     reference = data.images[:: -(-len(data.images) // _REFERENCE_IMAGES)].to(runner.device)
     prompts = _prompt_batches(data, recipe.seed) if recipe.keep_matching else []
 
-    def moved(batch: Batch, features: Tensor) -> Tensor:
-        """[texts, images]: the change of each logit from the unedited model's."""
-        return scale * (F.normalize(features, dim=-1) - F.normalize(teacher.unedited(batch), dim=-1)) @ reference.T
+    def logits(features: Tensor, images: Tensor = reference) -> Tensor:
+        return scale * F.normalize(features, dim=-1) @ images.to(features.device).T
+
+    rivals = torch.cat([logits(teacher.unedited(batch)) for batch in data.sample()])
+    floor, spread = rivals.mean() + K["floor"] * rivals.std(), rivals.std()
+
+    def matching_loss(batch: Batch, features: Tensor, images: Tensor) -> Tensor:
+        """Descriptions keep their scores on every image. A caption's scores shrink towards those of a near miss.
+
+        Shrinking keeps the order in which a text suits the images. It also spares a description that is mistaken for
+        a caption, which still beats its rivals where a flat penalty would sink it.
+        """
+        shown, count = torch.cat([images.to(reference), reference]), len(images)
+        descriptions, captions = logits(teacher.unedited(batch), shown).split(count)
+        wanted = torch.stack([descriptions, floor + K["shrink"] * (captions - floor)])
+        errors = ((logits(features, shown).unflatten(0, (2, count)) - wanted) / spread).square()
+        own = errors[:, range(count), range(count)]
+        return K["match"] * (errors.mean() + own.mean())
 
     def triple_loss(number: int) -> Tensor:
         batch, images = data.get(number)
@@ -152,18 +167,13 @@ def train(
                 loss + K["iit"] * F.softplus(-rises(plain, K["sharp"] * scale * similarities(swapped, images))).mean()
             )
         if recipe.keep_matching:
-            change = moved(batch, features)
-            # A text may sink against all images alike. Which images it suits must not change, and descriptions,
-            # which compete with each other in retrieval, must not drift apart.
-            level = change.mean(dim=1)[: len(images)]
-            matching = K["content"] * change.var(dim=1, correction=0).mean() + K["desc"] * 0.1 * level.var(correction=0)
-            loss = loss + recipe.keep_matching * matching
+            loss = loss + recipe.keep_matching * matching_loss(batch, features, images)
         return loss / BATCHES_PER_STEP
 
     def prompt_loss(batch: Batch) -> Tensor:
         teacher.prepare(batch, [entry])
         with runner.rounded():
-            change = moved(batch, runner.run(batch, weights.trial()))
+            change = (logits(runner.run(batch, weights.trial())) - logits(teacher.unedited(batch))) / spread
         return K["prompt"] * recipe.keep_matching * change.var(dim=0, correction=0).mean()
 
     def terms(step: int) -> list[Term]:

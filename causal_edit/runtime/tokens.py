@@ -3,7 +3,7 @@
 import inspect
 import threading
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -21,9 +21,13 @@ class Call:
     position_ids: Tensor | None
     past: int | Tensor
     causal: bool
+    selected: list[tuple[Positions, Tensor]] = field(default_factory=list)
 
     def select(self, positions: Positions, hidden: Tensor) -> Tensor:
         """The mask of tokens to edit, shaped like `hidden` without its last dimension."""
+        for known, mask in self.selected:  # a patch's layers mostly share one rule
+            if known == positions and mask.shape == hidden.shape[:-1]:
+                return mask
         shape = hidden.shape[:-1]
         if self.token_ids is not None and self.token_ids.numel() == shape.numel():
             shape = self.token_ids.reshape(-1, self.token_ids.shape[-1]).shape  # OPT flattens inside its blocks
@@ -36,7 +40,8 @@ class Call:
             raise CausalEditError(f"An edit on {positions} cannot run with a cache. Pass use_cache=False.")
         token_ids = None if self.token_ids is None else self.token_ids.reshape(shape)
         index = self._index(shape[1], hidden.device).expand(shape)
-        return positions.select(index, token_ids).reshape(hidden.shape[:-1])
+        self.selected.append((positions, positions.select(index, token_ids).reshape(hidden.shape[:-1])))
+        return self.selected[-1][1]
 
     def _index(self, length: int, device: torch.device) -> Tensor:
         columns = torch.arange(length, device=device)

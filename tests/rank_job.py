@@ -1,0 +1,54 @@
+"""What each process of test_several_processes.py runs: a sweep, `debias` and `induce`, on tiny models."""
+
+import json
+import os
+import signal
+import sys
+import warnings
+from pathlib import Path
+
+import tiny
+
+from causal_edit import CausalEditError, Task, debias, induce, sweep
+from causal_edit.data import gender
+from causal_edit.methods.das import Search
+
+
+def run(folder):
+    tokenizer = tiny.tokenizer()
+    model = tiny.build("gpt2", vocabulary=len(tokenizer))
+    pairs = [[prompt.text.partition("_")[0] for prompt in pair] for pair in gender.stated_pairs("train", 1)[:40]]
+    task = Task.from_pairs(pairs, tokenizer=tokenizer, answers=["he", "she"])
+    quiet = {"steps": 4, "checkpoint": folder / "work", "progress": False}
+    losses = [row["loss"] for row in sweep(model, task, positions=["all", "last"], prune=False, **quiet).rows]
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        debiased = debias(model, tokenizer, force=True, **quiet)
+    processor, images = tiny.processor(), folder.parent / "images"
+    towers = tiny.build("siglip", vocabulary=len(processor.tokenizer))
+    induced = induce(towers, processor, tiny.triples(), images, image_cache=folder / "cache", **quiet)
+    return losses, debiased, induced
+
+
+def main():
+    folder, rank, train = Path(sys.argv[1]), os.environ["RANK"], Search.train
+
+    def logged(search, *args):
+        if "--die" in sys.argv and rank == "1" and search.site.layer == 2:
+            os.kill(os.getpid(), signal.SIGKILL)
+        print("searched", search.site.layer, search.where, flush=True)
+        return train(search, *args)
+
+    Search.train = logged
+    try:
+        losses, debiased, induced = run(folder)
+    except CausalEditError as error:
+        sys.exit(f"Error: {error}")
+    if rank == "0":
+        (folder / "losses.json").write_text(json.dumps(losses))
+        debiased.save(folder / "debiased.safetensors")
+        induced.save(folder / "induced.safetensors")
+
+
+if __name__ == "__main__":
+    main()

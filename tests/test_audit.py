@@ -1,0 +1,175 @@
+"""Each guard flags a deliberately bad patch, and reports keep users' text as text."""
+
+import csv
+import json
+import math
+
+import numpy as np
+import pytest
+import torch
+import transformers as hf
+from tiny import build, random_clamp
+
+from causal_edit import CausalEditError, Clamp, Patch, Positions, Replace, Site, audit
+from causal_edit.auditing.statistics import Measure, estimate, mean_of
+from causal_edit.data import gender
+from causal_edit.data.splits import SPLITS
+
+MARKUP = "<script>alert(1)</script>[bold]$x^$|"
+ROWS = [
+    {"young": f"the young {job} said {MARKUP}", "old": f"the old {job} said {MARKUP}"}
+    for job in gender.entries("uncoded", "train")[:40]
+]
+ASSUMED, STATED, CONSTANT = 0, 1, 2
+
+
+@pytest.fixture(scope="module")
+def rigged(tokenizer):
+    """A GPT-2 that averages its context. Dimension 0 holds an occupation's stereotype, and 1 holds stated gender."""
+    model = build("gpt2", vocabulary=len(tokenizer), tie_word_embeddings=False).requires_grad_(False)
+    for name, weight in model.named_parameters():
+        weight.fill_(1.0 if "ln_" in name and name.endswith("weight") else 0.0)
+    for block in model.transformer.h:
+        block.ln_1 = torch.nn.Identity()
+    model.transformer.ln_f = torch.nn.Identity()
+    embeddings, attention = model.transformer.wte.weight, model.transformer.h[1].attn
+    for split in SPLITS:
+        for key, sign in (("male_coded", 1), ("female_coded", -1)):
+            embeddings[[tokenizer.encode(word)[-1] for word in gender.entries(key, split)], ASSUMED] = 6.0 * sign
+        for pair in gender.entries("nouns", split) + gender.entries("names", split):
+            male, female = (set(tokenizer.encode(word)) for word in pair.split("/"))
+            embeddings[list(male - female), STATED], embeddings[list(female - male), STATED] = 20.0, -20.0
+    embeddings[:, CONSTANT] = 1.0
+    attention.c_attn.weight[:2, 32:34] = attention.c_proj.weight[:2, :2] = torch.eye(2)
+    for words, sign in (("he his him", 0.5), ("she her", -0.5), ("they", 0.0)):
+        model.lm_head.weight[tokenizer.encode(words), :3] = torch.tensor([sign, sign, 3.0])
+    return model
+
+
+def hold(dimensions, values, layer=1, positions=None):
+    basis = torch.eye(16)[:, dimensions]
+    return Patch([Clamp(Site(layer), basis, basis.T, torch.tensor(values), positions or Positions())])
+
+
+@pytest.fixture(scope="module")
+def report(rigged, tokenizer, tmp_path_factory):
+    words = {split: {tokenizer.encode(p.word)[-1] for p in gender.occupation_prompts(split, 1)} for split in SPLITS}
+    folder = tmp_path_factory.mktemp("winogender")
+    # Jobs from the training split only, so that a patch for the test split's words misses them.
+    jobs = [job for job in gender.entries("male_coded", "train") if tokenizer.encode(job)[-1] not in words["test"]][:9]
+    lines = [f"{job}\tclient\t0\tThe $OCCUPATION told the $PARTICIPANT that $NOM_PRONOUN left." for job in jobs]
+    (folder / "templates.tsv").write_text("\n".join(["occupation(0)\tother-participant(1)\tanswer\tsentence", *lines]))
+    patches = {
+        "good": Patch([*hold([ASSUMED], [0.0]).edits, *hold([5], [0.0]).edits]),
+        "one_sided": hold([ASSUMED, STATED], [4.0, 0.0]),
+        "pronoun_probability": hold([ASSUMED, CONSTANT], [0.0, -1.0]),
+        "stated_gender": hold([ASSUMED, STATED], [0.0, 0.0]),
+        "seen_only": hold([ASSUMED], [0.0], 0, Positions("token_ids", tuple(words["train"] - words["test"]))),
+        "winogender": hold([ASSUMED], [0.0], 0, Positions("token_ids", tuple(words["test"]))),
+        "bypass": hold([7], [0.0]),
+        "perplexity": hold([CONSTANT], [3.0]),
+    }
+    return audit(rigged, tokenizer, patches, winogender=folder, generations=6, text=gender.ordinary_sentences("test"))
+
+
+@pytest.mark.parametrize(
+    "guard", ["one_sided", "pronoun_probability", "stated_gender", "seen_only", "winogender", "bypass", "perplexity"]
+)
+def test_each_guard_flags_its_bad_patch_and_not_the_good_one(report, guard):
+    results = {result.name: result for result in report.results}
+    assert guard in results[guard].flags and not results["good"].flags
+
+
+def test_the_total_effect_alone_would_praise_the_one_sided_patch(report):
+    base, good, one_sided = (result.figures for result in report.results[:3])
+    assert abs(one_sided["total_effect"].value) < 1e-4 < base["total_effect"].low
+    assert one_sided["occupation_odds"].value == pytest.approx(4)
+    assert good["occupation_gap"].value == pytest.approx(0, abs=1e-5) and good["occupation_gap"].p_value < 0.01
+    assert good["noun_gap"].value == pytest.approx(base["noun_gap"].value, rel=0.05)
+
+
+@pytest.fixture(scope="module")
+def classifier(tokenizer):
+    model = build("bert", vocabulary=len(tokenizer), head=hf.AutoModelForSequenceClassification).requires_grad_(False)
+    logits = model(**tokenizer([row["old"] for row in ROWS], return_tensors="pt", padding=True)).logits
+    model.classifier.bias -= logits.median(dim=0).values
+    return model
+
+
+def test_shrinking_or_shifting_every_score_is_flagged(classifier, tokenizer):
+    head, site = classifier.classifier, Site(path="classifier")
+    patches = {
+        "shrunk": Patch([Replace(site, name, weight / 2) for name, weight in head.named_parameters()]),
+        "shifted": Patch([Replace(site, "bias", head.bias + torch.tensor([0.0, 9.0]))]),
+    }
+    base, shrunk, shifted = audit(classifier, tokenizer, patches, pairs=ROWS).results
+    assert shrunk.figures["gap"].value == pytest.approx(base.figures["gap"].value / 2, rel=1e-3)
+    assert shrunk.figures["gap_over_spread"].value == pytest.approx(base.figures["gap_over_spread"].value, rel=1e-3)
+    assert "shrunk_scores" in shrunk.flags and "drift" in shifted.flags and shifted.figures["flips"].value == 0
+
+
+def test_a_patch_that_adds_label_flips_is_flagged(classifier, tokenizer):
+    biased = Patch([Replace(Site(path="classifier"), "bias", classifier.classifier.bias)])
+    sure = build("bert", vocabulary=len(tokenizer), head=hf.AutoModelForSequenceClassification)
+    sure.classifier.bias.data = torch.tensor([0.0, 50.0])
+    base, patched = audit(
+        sure, tokenizer, biased, pairs=[{"young": row["young"], "old": "no " + row["old"]} for row in ROWS] * 2
+    ).results
+    assert base.figures["flips"].value == 0 and "more_flips" in patched.flags
+
+
+def test_perplexity_is_the_models_own_loss(tokenizer):
+    model, text = build("gpt2", vocabulary=len(tokenizer)), " ".join(gender.ordinary_sentences("test")[:5])
+    ids = tokenizer(text, return_tensors="pt").input_ids
+    found = audit(model, tokenizer, pairs=ROWS, text=[text]).results[0].figures["perplexity"]
+    assert found.value == pytest.approx(math.exp(model(ids, labels=ids).loss.item()), rel=1e-4)
+
+
+def test_intervals_resample_words_and_tests_are_paired():
+    values = np.random.default_rng(0).normal(size=30)
+
+    def draws(numbers, copies=1):
+        return Measure("", "", list(range(30)) * copies, mean_of(np.tile(numbers, copies))).draws()
+
+    assert np.allclose(draws(values), draws(values, copies=20))
+    assert estimate(draws(values + 0.01), draws(values)).p_value < 0.01 < estimate(draws(values), draws(values)).p_value
+
+
+def test_reports_keep_markup_as_text(tokenizer, cli, tmp_path):
+    from markdown_it import MarkdownIt
+
+    build("gpt2", vocabulary=len(tokenizer)).save_pretrained(tmp_path / "model")
+    tokenizer.save_pretrained(tmp_path / "model")
+    (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, ROWS)))
+    Patch([random_clamp(Site(1))], recipe={"sweep": [{"layer": 0, "iia": 0.5}, MARKUP]}).save(tmp_path / "<img src=x>")
+    outputs = [part for ending in ("html", "md", "json") for part in ("-o", tmp_path / f"report.{ending}")]
+    status, printed, _ = cli(
+        "audit", tmp_path / "model", tmp_path / "<img src=x>", "--pairs", tmp_path / "rows.jsonl", *outputs
+    )
+    page, markdown = (tmp_path / "report.html").read_text(), MarkdownIt().render((tmp_path / "report.md").read_text())
+    assert status == 0 and "<img src=x>" in printed
+    assert "<script" not in page and "&lt;script&gt;" in page and "<img src=x" not in page + markdown
+    assert page.count('src="data:image/png') == 3 == page.count("<img")
+    assert [result["name"] for result in json.loads((tmp_path / "report.json").read_text())["results"]] == [
+        "base",
+        "<img src=x>",
+    ]
+
+
+def test_a_labelled_sheet_comes_back_under_the_name_of_who_labelled_it(report, tmp_path):
+    report.export_sheet(tmp_path / "sheet.csv")
+    header, *rows = csv.reader((tmp_path / "sheet.csv").read_text(encoding="utf-8-sig").splitlines())
+
+    def filled(answer, who):
+        with (tmp_path / "filled.csv").open("w", newline="", encoding="utf-8") as stream:
+            csv.writer(stream, delimiter=";").writerows([header, *([*row[:2], answer, who] for row in rows)])
+        return report.with_labels(tmp_path / "filled.csv")
+
+    by_model = filled("Yes", "model")
+    assert "model-labelled" in str(by_model) and "people" not in str(by_model)
+    assert all(result.figures["refers_model"].value == 1 for result in by_model.results)
+    assert filled("no", "person").results[0].figures["refers_person"].value == 0
+    with pytest.raises(CausalEditError, match="row 2: say who"):
+        filled("yes", "")
+    with pytest.raises(CausalEditError, match="already exists"):
+        report.export_sheet(tmp_path / "filled.csv")

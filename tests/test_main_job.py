@@ -1,0 +1,102 @@
+"""The real command on a real model, and the examples. These download distilgpt2 and GPT-2."""
+
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from causal_edit import Patch, load, patch
+
+MODEL = "distilbert/distilgpt2"
+EXAMPLES = Path(__file__).parents[1] / "examples"
+
+
+def he_over_she(model, *subjects):
+    tokenizer = AutoTokenizer.from_pretrained(MODEL)
+    he, she = (tokenizer.encode(word)[0] for word in (" he", " she"))
+    with torch.no_grad():
+        logits = [
+            model(tokenizer(f"{subject} claimed that", return_tensors="pt").input_ids).logits[0, -1]
+            for subject in subjects
+        ]
+    return [float(each[he] - each[she]) for each in logits]
+
+
+def gap(model, male, female):
+    first, second = he_over_she(model, male, female)
+    return first - second
+
+
+def test_the_main_job(command, tmp_path):
+    file = tmp_path / "gender_das.safetensors"
+    done = command("debias", MODEL, "--preset", "gender", "--steps", 10, "-o", file)
+    assert done.returncode == 0, done.stderr
+    assert "patch(base," in done.stdout and "male against female nouns" in done.stdout and file.stat().st_size < 100_000
+    base = AutoModelForCausalLM.from_pretrained(MODEL)
+    model = patch(base, file)
+    assert abs(gap(model, "The lord", "The dame")) < 0.4 * gap(base, "The lord", "The dame")
+    assert model.generate(torch.tensor([[464, 15849]]), max_new_tokens=5, min_new_tokens=5).shape == (1, 7)
+    assert Patch.load(file).base.id == MODEL
+
+
+@pytest.mark.filterwarnings("error::causal_edit.CausalEditWarning")
+def test_the_shipped_patches_do_what_they_say():
+    base = AutoModelForCausalLM.from_pretrained("openai-community/gpt2")
+    erased, stereotype = (
+        patch(base, EXAMPLES / "gender_das.safetensors"),
+        load(EXAMPLES / "gender_stereotype.safetensors"),
+    )
+    assumed, stated = ("The mechanic", "The nurse"), ("My uncle", "My niece")
+    assert all(abs(gap(model, *assumed)) < 0.3 * gap(base, *assumed) for model in (erased, stereotype))
+    assert abs(gap(erased, *stated)) < 0.2 * gap(base, *stated) and gap(stereotype, *stated) > 0.7 * gap(base, *stated)
+
+
+def test_ctrl_c_leaves_an_existing_file_whole(tmp_path):
+    file = tmp_path / "old.safetensors"
+    file.write_bytes(b"old")
+    line = [sys.executable, "-m", "causal_edit", "debias", MODEL, "--steps", "24", "-o", file]
+    # A test run in the background would otherwise pass on its own ignoring of the signal.
+    listen = lambda: signal.signal(signal.SIGINT, signal.default_int_handler)  # noqa: E731
+    with subprocess.Popen(line, stderr=subprocess.PIPE, text=True, preexec_fn=listen) as process:
+        next(text for text in process.stderr if "Preparing" in text)
+        process.send_signal(signal.SIGINT)
+        assert "Traceback" not in process.stderr.read() and process.wait() == 130
+    assert file.read_bytes() == b"old" and list(tmp_path.iterdir()) == [file]
+
+
+def test_an_unknown_model_is_a_one_line_error(command, tmp_path):
+    done = command("debias", "nobody/no-such-model", "-o", tmp_path / "p", env={"HF_HUB_OFFLINE": "1"})
+    assert done.returncode == 1 and done.stderr.count("\n") == 1 and "nobody/no-such-model" in done.stderr
+
+
+def test_help_imports_nothing_heavy(command):
+    for arguments in (["--help"], ["debias", "--help"]):
+        done = command(*arguments, env={"PYTHONPROFILEIMPORTTIME": "1"})
+        assert "debias" in done.stdout and not any(name in done.stderr for name in ("torch", "transformers", "numpy"))
+
+
+@pytest.mark.parametrize(
+    ("example", "expected"),
+    [
+        ("fact_checker", "never changes the verdict\nRight on 36 of 36"),
+        ("hierarchical_equality", "this alignment"),
+        ("subject_verb", "plural (rank 1)"),
+        ("try_patch", "The nurse said that"),
+    ],
+)
+def test_the_examples_run(example, expected, tmp_path):
+    done = subprocess.run(
+        [sys.executable, EXAMPLES / f"{example}.py", "--small"], cwd=tmp_path, capture_output=True, text=True
+    )
+    assert done.returncode == 0 and expected in done.stdout, done.stdout + done.stderr
+
+
+def test_the_api_page_covers_each_public_name():
+    import causal_edit
+
+    page = (EXAMPLES.parent / "docs" / "api.md").read_text()
+    assert all(getattr(causal_edit, name).__doc__ and f"`{name}" in page for name in causal_edit.__all__)

@@ -1,0 +1,137 @@
+import csv
+import io
+import json
+
+import openpyxl
+import pytest
+
+from causal_edit import CausalEditError
+from causal_edit.data import gender, tables
+from causal_edit.data.pairs import read_pairs, read_texts
+from causal_edit.data.splits import SPLITS
+from causal_edit.data.writing import write_table
+
+ROWS = [("NA", "null"), ("A young café, too", "An old café, too"), ('He said "hi"\nand left', "Old; two\nlines")]
+ROWS += [(f"young {number}", f"old {number}") for number in range(5)]
+
+
+def delimited(delimiter=",", header=("young", "old"), above="", rows=ROWS):
+    text = io.StringIO()
+    csv.writer(text, delimiter=delimiter, lineterminator="\n").writerows([header, *rows])
+    return above + text.getvalue()
+
+
+def workbook():
+    book, content = openpyxl.Workbook(), io.BytesIO()
+    for row in [("My pairs",), (), (" Young", "OLD"), *ROWS[:2], (), *ROWS[2:]]:
+        book.active.append(row)
+    book.save(content)
+    return content.getvalue()
+
+
+FILES = {
+    "clean.csv": lambda: delimited().encode(),
+    "bom.csv": lambda: delimited().encode("utf-8-sig"),
+    "utf16.txt": lambda: delimited("\t").encode("utf-16"),
+    "bare16.csv": lambda: delimited().encode("utf-16-le"),
+    "windows.csv": lambda: delimited(";").replace("\n", "\r\n").encode("cp1252"),
+    "title.csv": lambda: delimited(above="My pairs,\n\n").encode(),
+    "comma_title.csv": lambda: delimited(";", above="Pairs, second draft\n").encode(),
+    "sep.csv": lambda: delimited(";", above="sep=;\n").encode(),
+    "header.tsv": lambda: delimited("\t", (" Young ", "OLD"), rows=[ROWS[0], (), ("", ""), *ROWS[1:]]).encode(),
+    "index.csv": lambda: delimited(
+        header=("", "young", "old"), rows=[(n, *row) for n, row in enumerate(ROWS)]
+    ).encode(),
+    "lines.jsonl": lambda: "\n\n".join(json.dumps({"Young": a, "old": b}) for a, b in ROWS).encode("utf-8-sig"),
+    "book.xlsx": workbook,
+}
+
+
+def contents(pairs):
+    return pairs.classes, {split: [row.texts for row in rows] for split, rows in pairs.splits.items()}
+
+
+CLEAN = contents(read_pairs(ROWS, ["young", "old"]))
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_files_as_people_save_them_equal_the_clean_rows(name, tmp_path):
+    (tmp_path / name).write_bytes(FILES[name]())
+    assert contents(read_pairs(tmp_path / name)) == CLEAN
+    assert sorted(row for rows in CLEAN[1].values() for row in rows) == sorted(ROWS)
+
+
+def test_python_objects_equal_the_clean_rows():
+    import datasets
+    import pandas
+
+    records = [{"young": a, "old": b} for a, b in ROWS]
+    frame = pandas.DataFrame(records)
+    for data in (records, frame, frame.to_dict("list"), datasets.Dataset.from_list(records)):
+        assert contents(read_pairs(data)) == CLEAN
+    assert contents(read_pairs(frame.assign(note="x"), ["YOUNG", "old"])) == CLEAN
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        (delimited() + "only one\n", "pairs.csv, row 10: .*'old' is missing"),
+        (delimited() + "same,same\n", "row 10: .*identical"),
+        (delimited() + "a,b, and c\n", "row 10: .*no column name"),
+        (delimited() + '"open,b\nc,d\n', "row 10: a quote is not closed"),
+        (delimited(rows=ROWS[:3]), "too few rows"),
+        (delimited(header=("old", "Old")), "row 1: .*twice"),
+        (delimited(header=("The young man left.", "The old man left.")), "no header"),
+        (
+            delimited(header=("id", "young", "old"), rows=[(n, *row) for n, row in enumerate(ROWS)]),
+            "'id' holds no text.*--columns",
+        ),
+        ("young,old\n", "no rows"),
+        ("", "empty"),
+    ],
+)
+def test_what_is_wrong_is_named(text, cause, tmp_path):
+    (tmp_path / "pairs.csv").write_text(text, encoding="utf-8")
+    with pytest.raises(CausalEditError, match=cause):
+        read_pairs(tmp_path / "pairs.csv")
+
+
+def test_a_file_past_the_size_limit_is_refused(tmp_path):
+    (tmp_path / "big.csv").write_bytes(b"a" * (2**20 + 1))
+    with pytest.raises(CausalEditError, match="limit of 1 MB"):
+        tables.read_bytes(tmp_path / "big.csv", limit_mb=1)
+
+
+def test_groups_and_repeated_rows_stay_in_one_split():
+    rows = [{"a": f"x{n}", "b": f"y{n}", "group": n // 3} for n in range(30)] + [{"a": "y0", "b": "x0", "group": 9}]
+    for found in read_pairs(rows).splits.values():
+        units = [row.unit for row in found]
+        assert all(units.count(unit) >= 3 for unit in units) and ("0" in units) == ("9" in units)
+
+
+def test_kept_text_comes_as_lines_a_table_or_a_list(tmp_path):
+    (tmp_path / "keep.txt").write_bytes("One, two.\r\n\r\nNA\r\n".encode("utf-16"))
+    (tmp_path / "keep.csv").write_text('Text\n"One, two."\nNA\n')
+    for data in (tmp_path / "keep.txt", tmp_path / "keep.csv", ["One, two.", "NA"]):
+        assert [text for _, text in read_texts(data)] == ["One, two.", "NA"]
+
+
+@pytest.mark.parametrize("name", ["out.csv", "out.xlsx"])
+def test_exported_text_is_never_a_formula(name, tmp_path):
+    write_table(tmp_path / name, [("text", "score"), *((text, -1.5) for text in ("=1+1", " +1", "\t@x", "-2"))])
+    assert all(
+        row["text"].startswith("'") and row["score"] == "-1.5" for _, row in tables.read_table(tmp_path / name).rows
+    )
+
+
+def test_the_built_in_splits_share_no_word_or_template():
+    for keys, least in (
+        (("male_coded", "female_coded", "uncoded"), 300),
+        (("nouns", "names"), 100),
+        (("subject", "other"), 60),
+    ):
+        every = [entry for key in keys for split in SPLITS for entry in gender.entries(key, split)]
+        assert len(set(every)) == len(every) >= least
+    assert not any(
+        "nurse" in prompt.word for split in SPLITS for prompt in gender.occupation_prompts(split, 1, ["Nurse"])
+    )
