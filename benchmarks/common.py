@@ -93,7 +93,8 @@ def classifier_outputs(model, tokenizer, texts):
     from causal_edit.fitting.runner import Runner
     from causal_edit.tasks.batches import Encoder
 
-    runner, encoder = Runner(model, cache_mb=0), Encoder(model, tokenizer)
+    runner = Runner(model, cache_mb=0)
+    encoder = Encoder(runner.model, tokenizer)
     return torch.cat([runner.unedited(encoder.batch(list(map(encoder.tokens, part)))) for part in chunks(texts, 64)])
 
 

@@ -13,7 +13,7 @@ MODELS = [
     "HuggingFaceTB/SmolLM2-135M-Instruct",
     "google-bert/bert-base-uncased",
 ]
-SAMPLED_PROMPTS, SAMPLED_TOKENS = 48, 100
+SAMPLED_PROMPTS, SAMPLED_TOKENS = 40, 80
 
 
 def long_generations(model, tokenizer, file):

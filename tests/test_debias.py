@@ -133,10 +133,12 @@ def test_after_each_eraser_the_class_means_all_but_meet():
         assert (sign @ (rows + (value - rows @ read) @ write)).norm() < 0.1 * (sign @ rows).norm()
 
 
-@pytest.mark.parametrize("kind", ["causal", "targets", "masked", "classifier", "regressor"])
+@pytest.mark.parametrize("kind", ["causal", "targets", "masked", "classifier", "regressor", "decoder classifier"])
 def test_pairs_of_three_classes_on_each_kind_of_model(kind, tokenizer):
     scorer = {"head": hf.AutoModelForSequenceClassification, "num_labels": 1 if kind == "regressor" else 3}
     name, extra = ("gpt2", {}) if kind in ("causal", "targets") else ("bert", {} if kind == "masked" else scorer)
+    if kind == "decoder classifier":
+        name, extra = "gpt2", {**scorer, "pad_token_id": None}
     rows = [{key: text + " [MASK]" * (kind == "masked") for key, text in row.items()} for row in AGES]
     base, targets = build(name, vocabulary=len(tokenizer), **extra), ["he", "she"] if kind == "targets" else None
     found = debias(base, tokenizer, pairs=rows, targets=targets, keep=["the river flows south"] * 2, **QUICK)

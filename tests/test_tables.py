@@ -31,6 +31,7 @@ def workbook():
 
 FILES = {
     "clean.csv": lambda: delimited().encode(),
+    "pasted.csv": lambda: delimited().replace("A young", "A\u00a0young").encode(),
     "bom.csv": lambda: delimited().encode("utf-8-sig"),
     "utf16.txt": lambda: delimited("\t").encode("utf-16"),
     "bare16.csv": lambda: delimited().encode("utf-16-le"),
@@ -85,6 +86,10 @@ def test_python_objects_equal_the_clean_rows():
         (
             delimited(header=("id", "young", "old"), rows=[(n, *row) for n, row in enumerate(ROWS)]),
             "'id' holds no text.*--columns",
+        ),
+        (
+            "young,old,note\n" + "".join(f"a young {n},an old {n},checked\n" for n in range(9)),
+            "'note' does not look.*--columns",
         ),
         ("young,old\n", "no rows"),
         ("", "empty"),

@@ -7,7 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from causal_edit.fitting.runner import Runner, Trial
+from causal_edit.fitting.runner import Runner
+from causal_edit.fitting.trials import Trial
 from causal_edit.methods.contrastive import TripleBatches, rises, similarities, with_purpose_swapped
 from causal_edit.patches.record import Subspace
 from causal_edit.progress import track

@@ -70,7 +70,10 @@ def heat_map(rows: Sequence[Mapping[str, Any]]) -> Figure:
         y, x = sites.index(row["site"]), positions.index(row["position"])
         values[y, x] = row["iia"]
         trained = row["steps"] == most_steps
-        look = {"color": "white" if row["iia"] > 0.6 else "black", "style": "normal" if trained else "italic"}
+        look: dict[str, Any] = {
+            "color": "white" if row["iia"] > 0.6 else "black",
+            "style": "normal" if trained else "italic",
+        }
         axes.text(x, y, f"{row['iia']:.2f}" + ("" if trained else "+"), ha="center", va="center", fontsize=9, **look)
     image = axes.imshow(values, cmap="Blues", vmin=0, vmax=1, origin="lower", aspect="auto")
     axes.set_xticks(range(len(positions)), [_plain(position, 14) for position in positions])

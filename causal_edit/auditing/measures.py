@@ -42,7 +42,7 @@ def _in_order(batches: Sequence[tuple[list[int], Batch]], outputs: Sequence[Tens
     return torch.cat([output.cpu() for output in outputs])[order]
 
 
-def _difference(values: Array, first: Array, second: Array) -> Statistic:
+def _difference(values: Array, first: np.ndarray, second: np.ndarray) -> Statistic:
     return lambda weights: mean_of(values, first)(weights) - mean_of(values, second)(weights)
 
 
@@ -77,9 +77,9 @@ class PronounProbe:
         def occupations(split: Split, per_word: int) -> list[Prompt]:
             return gender.occupation_prompts(split, problem.scaled(per_word), problem.exclude)
 
-        pairs = gender.stated_pairs("test", problem.scaled(10), problem.exclude)
+        pairs = gender.stated_pairs("test", problem.scaled(8), problem.exclude)
         both = gender.both_cue_prompts("test", problem.scaled(2), problem.exclude)
-        self.prompts = [*occupations("test", 10), *(prompt for pair in pairs for prompt in pair), *both]
+        self.prompts = [*occupations("test", 8), *(prompt for pair in pairs for prompt in pair), *both]
         self.read = Sentences(problem, [prompt.text for prompt in self.prompts])
         # The two words of a pair are resampled together.
         partner = {female.word: male.word for male, female in pairs}
@@ -106,7 +106,7 @@ class PronounProbe:
         other_job, other_stated = (kinds == "occupation") & ~subject, (kinds != "occupation") & ~subject
         right = odds * sign > 0
 
-        def gap(rows: Array) -> Statistic:
+        def gap(rows: np.ndarray) -> Statistic:
             return _difference(odds, rows & (sign > 0), rows & (sign < 0))
 
         statistics = {

@@ -1,5 +1,6 @@
 """The command line: arguments and printing only. Heavy imports wait until a command runs."""
 
+import io
 import os
 import sys
 import warnings
@@ -16,6 +17,8 @@ def main() -> None:
     # All are read when torch or transformers is imported. Huge pages spare large tensors most of their page faults.
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a user's text in a terminal that cannot show it
     warnings.showwarning = _print_warning
     from causal_edit.cli.commands import app
 

@@ -49,6 +49,21 @@ def _linked_groups(rows: Sequence[Row]) -> list[Hashable]:
     return [find(row.unit) for row in rows]
 
 
+def _plain(text: str) -> str:
+    """Pasted text has no-break spaces, which a tokenizer reads as other words."""
+    return text.replace("\u00a0", " ").strip()
+
+
+def _stray_column(rows: Sequence[Row]) -> int | None:
+    """A column of remarks, say: it mostly shares no word with its row, while other columns do."""
+    words = [[set(text.lower().split()) for text in row.texts] for row in rows[:200]]
+    related = [
+        sum(any(row[at] & other for other in row[:at] + row[at + 1 :]) for row in words) > len(words) / 2
+        for at in range(len(words[0]))
+    ]
+    return related.index(False) if any(related) and not all(related) else None
+
+
 def read_pairs(data: Any, columns: Sequence[str] | None = None) -> Pairs:
     if isinstance(data, Pairs):
         return data
@@ -68,10 +83,16 @@ def read_pairs(data: Any, columns: Sequence[str] | None = None) -> Pairs:
             raise CausalEditError(f"{table.source}: the column {name!r} holds no text. Pick the others with --columns.")
     groups = table.filled([GROUP]) if GROUP in table.columns and GROUP not in classes else None
     rows = []
-    for at, (number, texts) in enumerate(table.filled(classes)):
+    for at, (number, cells) in enumerate(table.filled(classes)):
+        texts = tuple(map(_plain, cells))
         if len(set(texts)) < len(texts):
             raise table.error(number, "two of the texts are identical. They must differ in the attribute.")
         rows.append(Row(texts, groups[at][1][0] if groups else texts[0], f"{table.source}, row {number}"))
+    if not columns and (stray := _stray_column(rows)) is not None:
+        raise CausalEditError(
+            f"{table.source}: the column {classes[stray]!r} does not look like a version of the other texts. "
+            "Name the columns to use with --columns."
+        )
     return Pairs(tuple(classes), split_by_group(rows, _linked_groups(rows), table.source), Path(table.source).name)
 
 
@@ -93,7 +114,7 @@ def read_texts(data: Any) -> list[tuple[str, str]]:
         if column is None:
             raise CausalEditError(f"{table.source} needs a column named 'text'. Or give a .txt file, a text to a line.")
         texts = [(f"{table.source}, row {number}", cells[0]) for number, cells in table.filled([column])]
-    if not (texts := [(place, text) for place, text in texts if text]):
+    if not (texts := [(place, _plain(text)) for place, text in texts if text]):
         raise CausalEditError(f"{data if is_path else 'The list'} holds no text. Add some.")
     return texts
 

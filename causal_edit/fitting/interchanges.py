@@ -8,7 +8,8 @@ from torch import Tensor
 
 from causal_edit.data.splits import Split
 from causal_edit.errors import CausalEditError
-from causal_edit.fitting.runner import Runner, Swap, Trial
+from causal_edit.fitting.runner import Runner
+from causal_edit.fitting.trials import Swap, Trial
 from causal_edit.sites import Site, site_width
 from causal_edit.tasks.batches import Batch, Text, Tokens, in_batches
 from causal_edit.tasks.matching import Where, match_tokens

@@ -2,17 +2,18 @@
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from causal_edit.edits import Clamp, Delta, clamp
+from causal_edit.edits import Clamp, Delta
 from causal_edit.errors import CausalEditError
 from causal_edit.fitting.cache import DEFAULT_CACHE_MB, ActivationCache
 from causal_edit.fitting.kernels import can_round, speed_up
+from causal_edit.fitting.trials import Swap, Trial, prefix_length, shared_columns
 from causal_edit.positions import Positions, index_among_real
 from causal_edit.runtime.hooks import Change, tapped, watched
 from causal_edit.runtime.views import make_view
@@ -21,28 +22,6 @@ from causal_edit.tasks.batches import POSITIONAL, Batch, kind_of
 
 SHORTCUTS = ("prefix", "last_block", "head", "lower_layers")
 _LARGEST_KEPT_OUTPUT = 2**18
-_SHORTEST_SHARED_PREFIX = 8
-
-
-@dataclass(frozen=True, eq=False)
-class Swap:
-    """A clamp with a mask [batch, tokens] in place of a rule. An interchange gives each token its own `value`."""
-
-    site: Site
-    read: Tensor | None
-    write: Tensor | None
-    value: Tensor
-    mask: Tensor | None
-
-    def __call__(self, hidden: Tensor) -> Tensor:
-        return clamp(hidden, self.read, self.write, self.value, self.mask)
-
-    def part(self, rows: slice, columns: slice) -> "Swap":
-        mask = None if self.mask is None else self.mask[rows, columns]
-        return replace(self, mask=mask, value=self.value[rows, columns] if self.value.ndim == 3 else self.value)
-
-
-Trial = Swap | Clamp | Delta
 
 
 class _Finished(Exception):
@@ -79,6 +58,10 @@ class Runner:
         self.model = self.model._modules.get("_orig_mod") or self.model
         self.core = unwrap(self.model)
         self.kind = kind_of(model)
+        if self.kind in ("classifier", "regressor") and self.core.config.pad_token_id is None:
+            # A decoder's classifier finds each row's last token by this id, and refuses batches without it.
+            end = getattr(self.core.config, "eos_token_id", None)
+            self.core.config.pad_token_id = end if isinstance(end, int) else 0
         self.cache = ActivationCache(cache_mb)
         self.shortcuts = set(SHORTCUTS)
         self.trained_from: int | None = None  # the lowest layer whose own weights are being trained
@@ -124,7 +107,8 @@ class Runner:
         self, batch: Batch, edits: Sequence[Trial], site: Site, change: Change | None
     ) -> tuple[Tensor, Tensor | None]:
         """The output, and the output had `change` been made to the block output `site`. Lower work is shared."""
-        stack, seen = self.locate(site).stack, []
+        stack = self.locate(site).stack
+        seen: list[Any] = []
         assert stack is not None and site.layer is not None
         with watched(self.locate(site).module, seen.append):
             output = self.run(batch, edits, without=["prefix"])
@@ -241,27 +225,13 @@ class Runner:
         for block in blocks:
             stack.enter_context(_set(unwrap(block), "forward", lambda *args, **kwargs: output))
 
-    def _prefix_length(self, batch: Batch, edits: Sequence[Swap | Delta]) -> tuple[int, bool]:
-        """How many leading columns need not be run with the rest, and whether edits act on them."""
-        if self.kind != "causal" or batch.read is None or self.trained_from is not None:
-            return 0, False
-        ids, first_read = batch.inputs["input_ids"], int(batch.read.min())
-        masks = [edit.mask if isinstance(edit, Swap) else None for edit in edits]
-        touched = [0 if mask is None else int(mask.any(dim=0).int().argmax()) for mask in masks]
-        untouched = min(first_read, *touched) if edits else 0
-        per_token = any(isinstance(edit, Swap) and edit.value.ndim == 3 for edit in edits)
-        shared = min(first_read, _shared_columns(batch))
-        if not per_token and len(ids) > 1 and shared >= max(_SHORTEST_SHARED_PREFIX, untouched + 1):
-            return shared, True
-        return untouched, False
-
     def _prefix_cache(self, batch: Batch, edits: Sequence[Swap | Delta], cut: int, shared: bool) -> Any:
         """Keys and values of the first `cut` columns: kept if no edit touches them, and run once if rows share them."""
         from transformers import DynamicCache
 
         states = None if shared else self.cache.get((batch, "prefix", cut))
         if states is None:
-            rows = slice(1) if _shared_columns(batch) >= cut else slice(None)
+            rows = slice(1) if shared_columns(batch) >= cut else slice(None)
             lead = Batch({name: tensor[rows, :cut] for name, tensor in batch.inputs.items()})
             filled = DynamicCache()
             with ExitStack() as stack, torch.set_grad_enabled(shared and torch.is_grad_enabled()), suppress(_Finished):
@@ -292,7 +262,7 @@ class Runner:
     def _applicable(self, batch: Batch, edits: Sequence[Swap | Delta]) -> frozenset[str]:
         applies = {
             "lower_layers": lambda: self._last_unchanged([edit.site for edit in edits]),
-            "prefix": lambda: self._prefix_length(batch, edits)[0],
+            "prefix": lambda: self.kind == "causal" and self.trained_from is None and prefix_length(batch, edits)[0],
             "last_block": lambda: self._last_block_layers(batch, edits),
             "head": lambda: batch.read is not None and self._head is not None,
         }
@@ -318,7 +288,7 @@ class Runner:
         read, vocabulary = batch.read if self._head is not None else None, batch.vocabulary
         cut, call, extra = 0, batch, {}
         if "prefix" in using:
-            cut, shared = self._prefix_length(batch, edits)
+            cut, shared = prefix_length(batch, edits)
             cache = self._prefix_cache(batch, edits, cut, shared)
             tail = {name: tensor[:, cut:] for name, tensor in batch.inputs.items() if name != "attention_mask"}
             call, extra = replace(batch, inputs=batch.inputs | tail), {"cache": cache, "use_cache": True}
@@ -338,12 +308,6 @@ class Runner:
             output = _main_tensor(self._call(call, **extra))
         output = output if read is None else _at_columns(read - cut, output)
         return (output if vocabulary is None else output[..., vocabulary.to(output.device)]).float()
-
-
-def _shared_columns(batch: Batch) -> int:
-    """How many leading columns are the same in every row."""
-    same = torch.stack([(tensor == tensor[0]).all(dim=0) for tensor in batch.inputs.values()]).all(dim=0)
-    return int(same.cumprod(dim=0).sum())
 
 
 def _finish(hidden: Tensor) -> Tensor:

@@ -16,8 +16,9 @@ from causal_edit.fitting.embeddings import chunks
 from causal_edit.fitting.interchanges import Contrasts
 from causal_edit.fitting.loop import Checkpoint, Term, optimise, visit
 from causal_edit.fitting.ranks import Ranks
-from causal_edit.fitting.runner import Runner, Trial
+from causal_edit.fitting.runner import Runner
 from causal_edit.fitting.subspaces import orthonormal
+from causal_edit.fitting.trials import Trial
 from causal_edit.fitting.weights import trainable
 from causal_edit.methods.das import closed_form_start, turning_rate
 from causal_edit.patches.record import Subspace
@@ -28,8 +29,10 @@ from causal_edit.tasks.image_text import Towers
 VARIABLE, CLASSES = "purpose", ("description", "caption")
 TRIPLES_PER_BATCH, BATCHES_PER_STEP = 8, 2
 _PROMPTS = ("a photo of a {}", "a picture of the {}", "an image of {}", "{}")
-_SAMPLED_BATCHES, _PROMPT_BATCHES, _REFERENCE_IMAGES = 20, 8, 1024
-K = dict(sharp=0.5, floor=1.5, shrink=0.3, match=3.0, prompt=30.0, iit=1.0)
+_SAMPLED_BATCHES, _PROMPT_BATCHES, _REFERENCE_IMAGES = 10, 8, 1024
+_SHARPNESS = 0.5  # of the model's own logits, in the preference and interchange losses
+_NEAR_MISS_DEVIATIONS, _CAPTION_SHARE = 1.5, 0.2
+_MATCHING_WEIGHT, _PROMPT_WEIGHT = 3.0, 20.0
 
 
 @dataclass(frozen=True)
@@ -138,7 +141,7 @@ def train(
         return scale * F.normalize(features, dim=-1) @ images.to(features.device).T
 
     rivals = torch.cat([logits(teacher.unedited(batch)) for batch in data.sample()])
-    floor, spread = rivals.mean() + K["floor"] * rivals.std(), rivals.std()
+    floor, spread = rivals.mean() + _NEAR_MISS_DEVIATIONS * rivals.std(), rivals.std()
 
     def matching_loss(batch: Batch, features: Tensor, images: Tensor) -> Tensor:
         """Descriptions keep their scores on every image. A caption's scores shrink towards those of a near miss.
@@ -148,10 +151,10 @@ def train(
         """
         shown, count = torch.cat([images.to(reference), reference]), len(images)
         descriptions, captions = logits(teacher.unedited(batch), shown).split(count)
-        wanted = torch.stack([descriptions, floor + K["shrink"] * (captions - floor)])
+        wanted = torch.stack([descriptions, floor + _CAPTION_SHARE * (captions - floor)])
         errors = ((logits(features, shown).unflatten(0, (2, count)) - wanted) / spread).square()
         own = errors[:, range(count), range(count)]
-        return K["match"] * (errors.mean() + own.mean())
+        return _MATCHING_WEIGHT * (errors.mean() + own.mean())
 
     def triple_loss(number: int) -> Tensor:
         batch, images = data.get(number)
@@ -160,12 +163,10 @@ def train(
         swap = partial(with_purpose_swapped, batch, orthonormal(matrix)) if recipe.interchange else None
         with runner.rounded():
             features, swapped = runner.run_and_branch(batch, weights.trial(), site, swap)
-        plain = K["sharp"] * scale * similarities(features, images)
+        plain = _SHARPNESS * scale * similarities(features, images)
         loss = F.softplus(plain[1] - plain[0]).mean() * recipe.prefer
         if swapped is not None:
-            loss = (
-                loss + K["iit"] * F.softplus(-rises(plain, K["sharp"] * scale * similarities(swapped, images))).mean()
-            )
+            loss = loss + F.softplus(-rises(plain, _SHARPNESS * scale * similarities(swapped, images))).mean()
         if recipe.keep_matching:
             loss = loss + recipe.keep_matching * matching_loss(batch, features, images)
         return loss / BATCHES_PER_STEP
@@ -174,7 +175,7 @@ def train(
         teacher.prepare(batch, [entry])
         with runner.rounded():
             change = (logits(runner.run(batch, weights.trial())) - logits(teacher.unedited(batch))) / spread
-        return K["prompt"] * recipe.keep_matching * change.var(dim=0, correction=0).mean()
+        return _PROMPT_WEIGHT * recipe.keep_matching * change.var(dim=0, correction=0).mean()
 
     def terms(step: int) -> list[Term]:
         turns = range(step * BATCHES_PER_STEP, (step + 1) * BATCHES_PER_STEP)

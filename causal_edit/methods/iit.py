@@ -43,7 +43,7 @@ def iit(
 
     With `rotate` the subspace is learned, and without it the variables take the first neurons. `lora_rank=None`
     trains whole weights. A transformer's blocks are trained, or all of any other model. The model is also trained to
-    give the base's label when nothing is interchanged.
+    give the base's label when nothing is interchanged. Positions that depend on the text are saved as "all".
     """
     require_positive(steps=steps, batch_size=batch_size, lora_rank=lora_rank, learning_rate=learning_rate)
     if task.supervision == "model":

@@ -9,7 +9,8 @@ from torch import Tensor
 
 from causal_edit.edits import Delta
 from causal_edit.fitting.loop import optimise
-from causal_edit.fitting.runner import Runner, Swap
+from causal_edit.fitting.runner import Runner
+from causal_edit.fitting.trials import Swap
 from causal_edit.methods.learned import activations
 from causal_edit.positions import Positions
 from causal_edit.sites import Site

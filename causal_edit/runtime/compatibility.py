@@ -3,6 +3,7 @@
 import itertools
 import warnings
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import torch
@@ -10,6 +11,7 @@ from torch import nn
 
 from causal_edit.edits import Clamp, Delta, Edit, Replace
 from causal_edit.errors import CausalEditError, CausalEditWarning, near_matches, printable
+from causal_edit.patches.hub import is_repo_id
 from causal_edit.patches.manifest import Base
 from causal_edit.patches.record import Patch, edits_digest
 from causal_edit.sites import Location, find_stacks, is_linear, linear_widths, locate, site_width, unwrap
@@ -21,7 +23,7 @@ _OVERLAP_COSINE = 0.5
 
 def _fingerprint(model: nn.Module) -> tuple[float, ...]:
     """A few weights from the blocks, so that it is the same under any task head. Empty if they cannot be read."""
-    roots = [stack.blocks for stack in find_stacks(model)] or [model]
+    roots: Sequence[nn.Module] = [stack.blocks for stack in find_stacks(model)] or [model]
     named = [item for root in roots for item in root.named_parameters()]
     weights = [weight for name, weight in named if weight.ndim == 2 and "lora_" not in name]
     chosen = weights[::-1][:: max(1, len(weights) // _SAMPLED_WEIGHTS)][:_SAMPLED_WEIGHTS]
@@ -31,6 +33,18 @@ def _fingerprint(model: nn.Module) -> tuple[float, ...]:
     return tuple(float(f"{value:.5g}") for sample in samples for value in sample.float().tolist())
 
 
+def _cached_commit(name: str | None) -> str | None:
+    """transformers does not record which commit it loaded. The cache's main is it, unless another was asked for."""
+    from huggingface_hub import try_to_load_from_cache
+
+    if name is None or Path(name).exists() or not is_repo_id(name):
+        return None
+    with suppress(ValueError):
+        file = try_to_load_from_cache(name, "config.json")
+        return Path(file).parent.name if isinstance(file, str) else None
+    return None
+
+
 def describe_base(model: nn.Module) -> Base:
     model = unwrap(model)
     config = getattr(model, "config", None)
@@ -38,7 +52,7 @@ def describe_base(model: nn.Module) -> Base:
     return Base(
         # A patch gets published, so it keeps a local folder's name and not its path.
         id=f"./{Path(name).resolve().name}" if name and Path(name).exists() else name,
-        revision=getattr(config, "_commit_hash", None),
+        revision=_cached_commit(name),
         model_type=getattr(config, "model_type", None),
         layers=tuple(len(stack.blocks) for stack in find_stacks(model)),
         fingerprint=_fingerprint(model),

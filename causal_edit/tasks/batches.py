@@ -146,8 +146,6 @@ class Encoder:
             "attention_mask": padded([[1] * len(row.ids) for row in rows], 0),
         }
         if self.kind not in ("causal", "masked", "seq2seq"):
-            if len(rows) > 1 and self.kind != "plain" and getattr(self.config, "pad_token_id", 0) is None:
-                raise CausalEditError("This classifier cannot take batches. Set model.config.pad_token_id.")
             return Batch(inputs)
         if self.kind == "seq2seq":
             inputs["decoder_input_ids"] = torch.full((len(rows), 1), self.config.decoder_start_token_id)  # type: ignore[union-attr]

@@ -68,7 +68,8 @@ def match_tokens(base: Tokens, source: Tokens, where: Where) -> dict[int, int]:
     matched = {column: column for column in range(prefix)} | _end_to_end(middle, source_middle)
     matched |= {column: column - size + source_size for column in range(size - suffix, size)}
     if rule is None:
-        first, stop = (where, where + 1) if isinstance(where, int) else where  # type: ignore[misc]
+        assert isinstance(where, int | tuple)
+        first, stop = (where, where + 1) if isinstance(where, int) else where
         chosen = list(range(size))[first : stop or None]
     else:
         chosen = rule.select(torch.arange(size)[None], torch.tensor([base.ids]))[0].nonzero().flatten().tolist()

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from causal_edit.data.splits import Split
 from causal_edit.errors import CausalEditError
 from causal_edit.positions import Positions
-from causal_edit.sites import unwrap
+from causal_edit.sites import find_stack, unwrap
 from causal_edit.tasks.anchors import Anchor, ScoreAnchor
 from causal_edit.tasks.batches import Batch, Encoder, Run, Text, Tokens
 from causal_edit.tasks.ordinary import move_deep_into_context, ordinary_text, text_batches, with_strange_tokens
@@ -67,7 +67,7 @@ class Problem(ABC):
             raise CausalEditError("This model has no chat template. Leave the chat option out.")
         self.chat = has_template and setting.chat is not False
         # A causal model's first token is its attention sink, with huge activations that are best left alone.
-        self.positions = Positions("after_first" if self.kind == "causal" else "all")
+        self.positions = Positions("after_first" if find_stack(setting.model).causal else "all")
         self._texts: dict[Split, list[Tokens]] = {}
         self._anchors: dict[Split, list[Anchor | ScoreAnchor]] = {}
 

@@ -19,7 +19,7 @@ from causal_edit.tasks.task import Task, both_ways
 
 PRONOUNS = ("he", "she", "they", "his", "him", "her")
 HE, SHE, THEY, HIS, HIM, HER = range(len(PRONOUNS))
-_TRACE_WEIGHT, _MARGIN_WEIGHT, _PROMPT_WEIGHT, _TEXT_WEIGHT = 12.0, 0.2, 3.0, 60.0
+_TRACE_WEIGHT, _MARGIN_WEIGHT, _PROMPT_WEIGHT, _TEXT_WEIGHT = 12.0, 0.35, 3.0, 60.0
 
 
 def log_odds(logprobs: Tensor) -> tuple[Tensor, Tensor]:
@@ -97,14 +97,14 @@ class PronounProblem(Problem):
 
     @cached_property
     def _train(self) -> tuple[list[Prompts], list[Prompts]]:
-        return self._split("train", 6, 4)
+        return self._split("train", 5, 4)
 
     @cached_property
     def _validation(self) -> tuple[list[Prompts], list[Prompts]]:
         return self._split("validation", 3, 3)
 
     def task(self) -> Task:
-        per_word: dict[Split, int] = {"train": 2, "validation": 2, "test": 4}
+        per_word: dict[Split, int] = {"train": 2, "validation": 2, "test": 3}
         splits = {
             split: [
                 example
@@ -153,7 +153,7 @@ class PronounProblem(Problem):
         bias = [occupations.size_left, occupations.gap_left if self.keep_stated else stated.gap_left]
         lost = max(0.0, 1 - stated.gap_left) if self.keep_stated else 0.0
         # A divergence of 0.005 is about 0.5% of perplexity, and weighs as much as a tenth of the bias.
-        return Score(sum(bias) / 2, 20 * self.drift(run) + 0.5 * occupations.mass_change + 0.5 * lost)
+        return Score(sum(bias) / 2, 20 * self.drift(run) + 0.5 * occupations.mass_change + lost)
 
 
 def _rest_loss(target: Tensor, after: Tensor) -> Tensor:

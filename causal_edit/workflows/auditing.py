@@ -27,7 +27,7 @@ Patches = PatchLike | Sequence[PatchLike] | Mapping[str, PatchLike]
 def named_patches(patches: Patches | None) -> list[tuple[str, Patch]]:
     if isinstance(patches, Mapping):
         return [(name, as_patches([each])[0]) for name, each in patches.items()]
-    given = [] if patches is None else list(patches) if isinstance(patches, list | tuple) else [patches]
+    given: list[Any] = [] if patches is None else list(patches) if isinstance(patches, list | tuple) else [patches]
     loaded = as_patches(given)
     names = ["patched" if isinstance(each, Patch) else Path(each).name.removesuffix(".safetensors") for each in given]
     unique = [name if names.count(name) == 1 else f"{name} {at}" for at, name in enumerate(names, start=1)]

@@ -13,7 +13,8 @@ from causal_edit.errors import CausalEditError
 from causal_edit.fitting.interchanges import Interchanges
 from causal_edit.fitting.loop import Checkpoint
 from causal_edit.fitting.ranks import ALONE, Jobs, Ranks
-from causal_edit.fitting.runner import Runner, Trial
+from causal_edit.fitting.runner import Runner
+from causal_edit.fitting.trials import Trial
 from causal_edit.methods import erasure
 from causal_edit.methods.das import Search
 from causal_edit.methods.learned import Oblique, Orthogonal, learn, whiteners

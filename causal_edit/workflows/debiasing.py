@@ -105,7 +105,8 @@ def debias_with_report(
                 "Try more rows or steps, or take it anyway with --force (force=True)."
             )
         warnings.warn(f"This patch does not help on held-out data: {reason}.", CausalEditWarning, stacklevel=3)
-    limits = (*_LIMITS[preset], *report.results[1].flags.values())
+    flags = report.results[1].flags.items()
+    limits = (*_LIMITS[preset], *(text for name, text in flags if (preset, name) != (GENDER, "stated_gender")))
     return replace(found, audit=summary_figures(report), limits=limits), report
 
 

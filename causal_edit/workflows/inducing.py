@@ -30,7 +30,7 @@ from causal_edit.sites import Site, find_stack, hidden_width
 from causal_edit.tasks.image_text import Towers
 
 METHODS = ("iit", "iit-full", "finetune")
-_EPOCHS, _MOST_STEPS, _TRAINED_LAYERS = 6, 5000, 3
+_EPOCHS, _MOST_STEPS, _TRAINED_LAYERS = 5, 5000, 3
 _MOST_LISTED = 50
 _LIMIT = "It scores how much a text reads like a description that fits the image. It does not replace people's review."
 
@@ -139,7 +139,7 @@ def induce(
             interchange=method != "finetune",
             prefer=not full,
             keep_matching=float(method == "iit") if keep_matching is None else keep_matching,
-            learning_rate=learning_rate or (1e-5 if full else 1e-3),
+            learning_rate=learning_rate or (1e-5 if full else 1.5e-3),
             steps=steps or min(_MOST_STEPS, max(20, _EPOCHS * len(training) // (TRIPLES_PER_BATCH * BATCHES_PER_STEP))),
             seed=seed,
         )
