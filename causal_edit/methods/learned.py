@@ -18,8 +18,9 @@ from causal_edit.tasks.batches import Batch
 from causal_edit.tasks.problem import Problem
 
 # Learning rates, in whitened units, so that they suit any model.
-_READ_RATE, _WRITE_RATE, _VALUE_RATE = 0.1, 0.3, 0.1
-_QUIET_WEIGHT = 20.0
+_TURN_RATE, _READ_RATE, _WRITE_RATE, _VALUE_RATE = 0.1, 0.07, 0.2, 0.1
+_FIRST_READ, _FIRST_WRITE = 0.1, 3.0
+_QUIET_WEIGHT = 40.0
 
 
 def activations(runner: Runner, batches: Sequence[Batch], sites: Sequence[Site], positions: Positions) -> list[Tensor]:
@@ -51,7 +52,7 @@ class Orthogonal:
         self.offset = self.start.value - whitener.mean @ self.start.read
 
     def groups(self) -> list[Group]:
-        return [([self.turn], _READ_RATE / len(self.turn) ** 0.5), ([self.shift], _VALUE_RATE)]
+        return [([self.turn], _TURN_RATE / len(self.turn) ** 0.5), ([self.shift], _VALUE_RATE)]
 
     def clamp(self) -> Clamp:
         basis = orthonormal(self.start.read + self.whitener.floor * self.whitener.power(self.turn, -0.5))
@@ -62,16 +63,26 @@ class Orthogonal:
 class Oblique:
     """Separate read and write directions, which can read an assumption and leave a statement alone.
 
-    It starts as no edit at all.
+    It starts by writing along `direction` and reading almost nothing. A larger random start would never be wholly
+    unlearned, and would fire on text unlike the training text.
     """
 
     def __init__(
-        self, site: Site, positions: Positions, rank: int, whitener: Whitener, seed: int, *, zero_value: bool = False
+        self,
+        site: Site,
+        positions: Positions,
+        rank: int,
+        whitener: Whitener,
+        direction: Tensor,
+        seed: int,
+        *,
+        zero_value: bool = False,
     ) -> None:
         self.site, self.positions, self.whitener, self.zero_value = site, positions, whitener, zero_value
         device = whitener.mean.device
-        self.read = orthonormal(gaussian(len(whitener.mean), rank, seed=seed)).to(device)
+        self.read = _FIRST_READ * orthonormal(gaussian(len(whitener.mean), rank, seed=seed)).to(device)
         self.write = torch.zeros_like(self.read)
+        self.write[:, :1] = _FIRST_WRITE * direction.to(device)
         self.shift = torch.zeros(rank, device=device)
 
     def groups(self) -> list[Group]:

@@ -19,7 +19,7 @@ from causal_edit.tasks.task import Task, both_ways
 
 PRONOUNS = ("he", "she", "they", "his", "him", "her")
 HE, SHE, THEY, HIS, HIM, HER = range(len(PRONOUNS))
-_TRACE_WEIGHT, _MARGIN_WEIGHT, _PROMPT_WEIGHT, _TEXT_WEIGHT = 12.0, 0.35, 3.0, 60.0
+_TRACE_WEIGHT, _MARGIN_WEIGHT, _PROMPT_WEIGHT, _TEXT_WEIGHT = 12.0, 0.3, 3.0, 60.0
 
 
 def log_odds(logprobs: Tensor) -> tuple[Tensor, Tensor]:

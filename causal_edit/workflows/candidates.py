@@ -117,13 +117,14 @@ class Builder:
         # On a linear layer and on every token, a clamp folds into the weights.
         folds = plan.sites[0].component == "mlp"
         positions = Positions() if folds else self.problem.positions
-        fitted = whiteners(self.runner, self.problem, plan.sites, positions)
+        fitted, variable = whiteners(self.runner, self.problem, plan.sites, positions), self.problem.variable
         forms = [
             Oblique(
                 site,
                 positions,
                 plan.rank,
                 whitener,
+                self._search(Site(site.layer)).start({variable: 1})[variable],
                 self.seed * 100 + number,
                 zero_value=folds and getattr(self.runner.locate(site).module, "bias", None) is None,
             )
