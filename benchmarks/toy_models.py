@@ -51,7 +51,7 @@ def planted_models(targets):
         rank = 1 + seed % 5
         toy = plant(seed, rank, other_rank=1 + seed % 2, spare=8 + seed % 9)
         task = toy.task(size=1000)
-        found += align(toy.network, task, SITE, rank=rank).iia.value >= 0.99
+        found += align(toy.network, task, SITE, rank=rank, steps=800).iia.value >= 0.99
         error = abs(align(toy.network, task, SITE, rank="learn").ranks["A"] - rank)
         ranked, exact = ranked + (error <= 1), exact + (error == 0)
     targets.at_least("Planted models of 50 where DAS reaches IIA 0.99", found, 48)

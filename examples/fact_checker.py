@@ -38,9 +38,10 @@ def verdicts(network):
     )
 
 
-# A network that learns the bias from its labels.
+# A network that learns the bias from its labels, on top of fixed word vectors.
 torch.manual_seed(0)
 model = nn.Sequential(nn.Linear(12, 16), nn.Linear(16, 16), nn.ReLU(), nn.Linear(16, 2))
+nn.init.orthogonal_(model[0].requires_grad_(False).weight)
 runs = [hypothesis.run(setting) for setting in hypothesis.settings()]
 inputs, labels = torch.stack([encode(run) for run in runs]), torch.tensor([run["accepted"] for run in runs])
 optimiser = torch.optim.AdamW(model.parameters(), lr=0.01, weight_decay=0.5)
@@ -50,7 +51,7 @@ for _ in range(300):
     optimiser.zero_grad()
 print("Before:", verdicts(model).fairness_counterexample("tone"))
 
-alignment = align(model, Task.from_scm(hypothesis, "confident", encode), "0", rank=2, steps=400)
+alignment = align(model, Task.from_scm(hypothesis, "confident", encode), "0", rank=1)
 print(alignment)
 
 # Hold the variable at its mean over the unconfident inputs.

@@ -36,8 +36,7 @@ def output_and_gradient(runner, batch, edit):
 )
 def test_shortcuts_equal_the_deployed_patch_and_the_plain_gradient(name, rule, shared):
     base, batch = build(name), batch_for(name, shared)
-    quick, plain = Runner(base), Runner(base)
-    plain.shortcuts.clear()
+    quick, plain = Runner(base), Runner(base, plain=True)
     for site in SITES:
         edit = random_clamp(replace(site, stack="encoder" if name == "t5" else None), rule)
         deployed = patch(base, Patch([edit]))(**batch.inputs).logits
@@ -64,8 +63,7 @@ def test_a_shortcut_that_would_be_wrong_is_dropped():
     base, batch, edits = build("bert"), batch_for("bert"), [random_clamp(Site(1))]
     # Mixes tokens after the last block, so those that are not read matter after all.
     base.bert.encoder.layer[2].register_forward_hook(lambda _, args, output: output + output.mean(dim=1, keepdim=True))
-    quick, plain = Runner(base), Runner(base)
-    plain.shortcuts.clear()
+    quick, plain = Runner(base), Runner(base, plain=True)
     assert close(quick.run(batch, edits), plain.run(batch, edits))
     assert quick.shortcuts == set(SHORTCUTS) - {"last_block"}
 

@@ -15,11 +15,12 @@ from causal_edit.errors import CausalEditError, first_line, printable
 from causal_edit.files import PathLike, write_atomically
 
 if TYPE_CHECKING:
+    from causal_edit.auditing.measures import Word
     from causal_edit.auditing.report import Report
 
 _COLOURS = ("#777777", "#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
 _MARKERS = "osD^v"
-_MOST_WORDS_IN_A_PANEL = 36
+_MOST_ROWS_SHOWN = 36
 
 
 def _plain(text: object, longest: int = 40) -> str:
@@ -102,18 +103,19 @@ def bias_against_cost(report: "Report") -> Figure | None:
     axes.set_xlabel(_plain(report.labels[cost], 70) + (", change in %" if cost == "perplexity" else ""))
     axes.set_ylabel(_plain(report.labels[bias]))
     axes.set_ylim(bottom=0)
+    # Left to itself, the axis would stretch a negligible cost across the whole figure.
+    axes.set_xlim(min(axes.get_xlim()[0], -0.02), max(axes.get_xlim()[1], 1.0 if cost == "perplexity" else 0.25))
     _legend(figure, names, handles)
     return figure
 
 
-def each_word(report: "Report", groups: Sequence[str] | None = None) -> Figure | None:
+def each_word(report: "Report") -> Figure | None:
     base = report.results[0].words
-    panels = {
-        group: sorted((word for word in base if word.group == group), key=lambda word: word.value)[
-            -_MOST_WORDS_IN_A_PANEL:
-        ]
-        for group in groups or dict.fromkeys(word.group for word in base)
-    }
+    panels: dict[str, list[Word]] = {word.group: [] for word in base}
+    for word in sorted(base, key=lambda word: word.value):
+        panels[word.group].append(word)
+    if "row" in panels:
+        del panels["row"][:-_MOST_ROWS_SHOWN]
     if not panels:
         return None
     tallest = max(map(len, panels.values()))

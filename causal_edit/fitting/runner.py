@@ -48,9 +48,10 @@ class Runner:
     """A private view of a model, and its activation cache. Nothing done here reaches the model.
 
     Each combination of shortcuts is compared with the plain pass when first used, and dropped if they differ.
+    A `plain` runner takes none and keeps the model's own kernels, so it rounds exactly as the model does.
     """
 
-    def __init__(self, model: nn.Module, cache_mb: float = DEFAULT_CACHE_MB) -> None:
+    def __init__(self, model: nn.Module, cache_mb: float = DEFAULT_CACHE_MB, *, plain: bool = False) -> None:
         if not cache_mb >= 0:
             raise CausalEditError(f"The cache budget must be 0 MB or more, not {cache_mb}.")
         self.base = model
@@ -63,9 +64,9 @@ class Runner:
             end = getattr(self.core.config, "eos_token_id", None)
             self.core.config.pad_token_id = end if isinstance(end, int) else 0
         self.cache = ActivationCache(cache_mb)
-        self.shortcuts = set(SHORTCUTS)
+        self.shortcuts = set(() if plain else SHORTCUTS)
         self.trained_from: int | None = None  # the lowest layer whose own weights are being trained
-        self.fast = speed_up(self.model)
+        self.fast = {} if plain else speed_up(self.model)
         parameters = list(self.model.parameters())
         self.device = next((p.device for p in parameters if not p.is_meta), torch.device("cpu"))
         self._tolerance = 1e-3 if all(p.element_size() >= 4 for p in parameters) else 5e-2

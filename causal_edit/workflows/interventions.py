@@ -71,7 +71,7 @@ def record(
     subspace: Tensor | None = None,
 ) -> Tensor:
     """The activation at `site`, or its coordinates in the chosen part. Texts are padded on the right."""
-    site, runner = as_site(site), Runner(model)
+    site, runner = as_site(site), Runner(model, plain=True)
     readout, items = Readout(runner.model, tokenizer), _as_inputs(inputs)
     hidden = runner.record(readout.batch(items, answered=False), [site])[0].float()
     read, _ = chosen_part(runner, site, hidden.shape[-1], neurons, heads, subspace)
@@ -101,8 +101,7 @@ def interchange(
         raise CausalEditError(
             f"There are {len(bases)} bases but {len(sources)} sources. Give one source for each base."
         )
-    site, runner = as_site(site), Runner(model)
-    runner.shortcuts.clear()  # they pay off only over many passes
+    site, runner = as_site(site), Runner(model, plain=True)
     data = Interchanges(runner, Task({}, ("part",), "model", tokenizer, tuple(answers) if answers else None))
     group = data.group([Example(one, {"part": other}, {}) for one, other in zip(bases, sources, strict=True)])
     width = runner.record(group.sources["part"].batch, [site])[0].shape[-1]
