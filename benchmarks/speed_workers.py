@@ -75,7 +75,15 @@ class Pyvene(Peer):
         self.model.config.use_cache = False
 
     def read(self, layer, ids):
-        return self.model.transformer(ids, output_hidden_states=True).hidden_states[layer + 1][:, self.column]
+        # A bare hook that ends the pass early is quicker than pyvene's own collection.
+        def stop(module, inputs, output):
+            raise StopIteration(output[:, self.column])
+
+        with self.model.transformer.h[layer].register_forward_hook(stop):
+            try:
+                self.model(ids)
+            except StopIteration as stopped:
+                return stopped.value
 
     def intervention(self, layer):
         import pyvene
