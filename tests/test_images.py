@@ -104,7 +104,7 @@ def test_concadias_json_equals_the_same_table(processor, images, tmp_path):
         {
             "filename": row["image"],
             "split": row["split"],
-            **{key: {"raw": row[key], "tokens": []} for key in ("description", "caption")},
+            **{key: {"raw": row[key].replace(" ", "\u00a0"), "tokens": []} for key in ("description", "caption")},
         }
         for row in rows
     ]

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from causal_edit.data.splits import FEWEST_GROUPS, SPLITS, Split, split_by_group
-from causal_edit.data.tables import read_table, read_text
+from causal_edit.data.tables import plain_text, read_table, read_text
 from causal_edit.errors import CausalEditError
 
 GROUP = "group"
@@ -49,11 +49,6 @@ def _linked_groups(rows: Sequence[Row]) -> list[Hashable]:
     return [find(row.unit) for row in rows]
 
 
-def _plain(text: str) -> str:
-    """Pasted text has no-break spaces, which a tokenizer reads as other words."""
-    return text.replace("\u00a0", " ").strip()
-
-
 def _stray_column(rows: Sequence[Row]) -> int | None:
     """A column of remarks, say: it mostly shares no word with its row, while other columns do."""
     words = [[set(text.lower().split()) for text in row.texts] for row in rows[:200]]
@@ -83,8 +78,7 @@ def read_pairs(data: Any, columns: Sequence[str] | None = None) -> Pairs:
             raise CausalEditError(f"{table.source}: the column {name!r} holds no text. Pick the others with --columns.")
     groups = table.filled([GROUP]) if GROUP in table.columns and GROUP not in classes else None
     rows = []
-    for at, (number, cells) in enumerate(table.filled(classes)):
-        texts = tuple(map(_plain, cells))
+    for at, (number, texts) in enumerate(table.filled(classes)):
         if len(set(texts)) < len(texts):
             raise table.error(number, "two of the texts are identical. They must differ in the attribute.")
         rows.append(Row(texts, groups[at][1][0] if groups else texts[0], f"{table.source}, row {number}"))
@@ -114,7 +108,7 @@ def read_texts(data: Any) -> list[tuple[str, str]]:
         if column is None:
             raise CausalEditError(f"{table.source} needs a column named 'text'. Or give a .txt file, a text to a line.")
         texts = [(f"{table.source}, row {number}", cells[0]) for number, cells in table.filled([column])]
-    if not (texts := [(place, _plain(text)) for place, text in texts if text]):
+    if not (texts := [(place, plain_text(text)) for place, text in texts if text]):
         raise CausalEditError(f"{data if is_path else 'The list'} holds no text. Add some.")
     return texts
 

@@ -97,10 +97,15 @@ def read_text(path: PathLike) -> str:
     return decode_text(read_bytes(path), path)
 
 
+def plain_text(text: str) -> str:
+    """Pasted text has no-break spaces, which a tokenizer reads as other words."""
+    return text.replace("\u00a0", " ").strip()
+
+
 def _cell(value: Any) -> str:
     if value is None or type(value).__name__ == "NAType" or (isinstance(value, float) and value != value):
         return ""
-    return str(int(value) if isinstance(value, float) and value.is_integer() else value).strip()
+    return plain_text(str(int(value) if isinstance(value, float) and value.is_integer() else value))
 
 
 def _filled_width(cells: Sequence[str]) -> int:

@@ -42,9 +42,9 @@ def read_winogender(path: PathLike) -> list[Schema]:
     schemas = []
     for number, (occupation, participant, answer, sentence) in table.filled(_COLUMNS):
         text, pronouns = re.subn(r"\$(NOM|POSS|ACC)_PRONOUN", BLANK, sentence)
-        if pronouns != 1 or answer not in ("0", "1"):
+        if pronouns != 1 or not re.fullmatch(r"[01](\.0+)?", answer):
             raise table.error(number, "a template needs one pronoun, such as $NOM_PRONOUN, and an answer of 0 or 1.")
-        if answer == "0":
+        if float(answer) == 0:
             text = text.replace("$OCCUPATION", occupation).replace("$PARTICIPANT", participant)
             schemas.append(Schema(text, occupation, "$NOM_" in sentence, shares.get(occupation, math.nan)))
     if not schemas:
