@@ -16,7 +16,7 @@ class Hub(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.repos, self.blobs, self.requests = {}, {}, []
-        self.down, self.corrupt_downloads = False, 0
+        self.down, self.mirror, self.corrupt_downloads = False, False, 0
         threading.Thread(target=self.serve_forever, daemon=True).start()
 
     def commit(self, repo_id, branch, files):
@@ -117,7 +117,9 @@ class Handler(BaseHTTPRequestHandler):
 
     def resolve(self, sha, content):
         if content is None:
-            return self.reply(404, X_Error_Code="EntryNotFound", X_Repo_Commit=sha)
+            return self.reply(
+                404, **({} if self.server.mirror else {"X_Error_Code": "EntryNotFound", "X_Repo_Commit": sha})
+            )
         tag = f'"{hashlib.sha256(content).hexdigest()}"'
         if self.command == "GET" and self.server.corrupt_downloads:
             self.server.corrupt_downloads -= 1

@@ -12,6 +12,7 @@ from mutations import every_kind_of_field
 
 from causal_edit import CausalEditError, Patch
 from causal_edit.patches.card import model_card
+from causal_edit.patches.hub import download_if_present
 from causal_edit.patches.manifest import Base
 
 FIRST = every_kind_of_field()
@@ -102,6 +103,14 @@ def test_what_is_missing_is_named(client):
     for reference, cause in causes.items():
         with pytest.raises(CausalEditError, match=f"{cause}.*404"):
             client(Patch.load, reference)
+
+
+def test_a_mirrors_bare_404_means_absent_and_not_offline(hub, client, monkeypatch):
+    client(FIRST.push_to_hub, "me/mirrored", token=TOKEN)
+    monkeypatch.setattr(hub, "mirror", True)
+    assert client(download_if_present, "me/mirrored", "config.json", revision=None, token=None) is None
+    with pytest.raises(CausalEditError, match=r"not found.*404"):
+        client(Patch.load, "hf://me/mirrored/x.safetensors")
 
 
 def test_a_cached_patch_loads_while_the_hub_is_down(hub, client, monkeypatch):

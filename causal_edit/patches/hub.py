@@ -23,6 +23,13 @@ def means_hub(reference: PathLike) -> bool:
     return not (".safe" in reference.lower() or reference.lower().endswith(_FILE_ENDINGS))
 
 
+def _status(error: BaseException | None) -> int | None:
+    """A mirror's bare 404 reaches us as the cause of an error that speaks of being offline."""
+    if error is None:
+        return None
+    return getattr(getattr(error, "response", None), "status_code", None) or _status(error.__cause__)
+
+
 @contextmanager
 def hub_errors(doing: str) -> Iterator[None]:
     """Turn the client's many failures into one line with the cause and the fix."""
@@ -32,7 +39,7 @@ def hub_errors(doing: str) -> Iterator[None]:
     try:
         yield
     except (OSError, ValueError, httpx2.HTTPError, errors.EntryNotFoundError) as error:
-        status = getattr(getattr(error, "response", None), "status_code", None)
+        status = _status(error)
         if isinstance(error, errors.RevisionNotFoundError):
             cause = "that revision does not exist (404). Check the branch, tag or commit"
         elif isinstance(error, errors.RemoteEntryNotFoundError):
@@ -40,7 +47,7 @@ def hub_errors(doing: str) -> Iterator[None]:
         elif status in (401, 403):
             cause = f"access was refused ({status}). Check the name, and log in with `hf auth login` or set HF_TOKEN"
         elif status == 404:
-            cause = "the repository was not found (404). Check the name, and log in if it is private"
+            cause = "the repository or file was not found (404). Check the name, and log in if it is private"
         elif status is not None and status >= 500:
             cause = f"the Hub is unavailable ({status}). Try again later"
         elif isinstance(error, errors.LocalEntryNotFoundError):
@@ -103,10 +110,10 @@ def download_if_present(repo_id: str, filename: str, *, revision: str | None, to
             return Path(str(hf_hub_download(repo_id, filename, revision=revision, token=token)))
         except RemoteEntryNotFoundError:
             return None
-        except LocalEntryNotFoundError:
-            if try_to_load_from_cache(repo_id, filename, revision=revision) is None:
+        except LocalEntryNotFoundError as error:
+            if _status(error) != 404 and try_to_load_from_cache(repo_id, filename, revision=revision) is None:
                 raise
-            return None  # the cache remembers that the file is absent
+            return None  # a mirror says, or the cache remembers, that the file is absent
 
 
 def publish(
