@@ -12,6 +12,7 @@ from causal_edit import (
     CausalEditError,
     CausalEditWarning,
     Patch,
+    Site,
     debias,
     difference_of_means,
     inlp,
@@ -21,7 +22,11 @@ from causal_edit import (
     rome,
 )
 from causal_edit.data import gender
+from causal_edit.fitting.ranks import Jobs
+from causal_edit.fitting.runner import Runner
 from causal_edit.methods import erasure
+from causal_edit.workflows.candidates import Builder, Plan
+from causal_edit.workflows.problems import Data
 
 pytestmark = pytest.mark.filterwarnings("ignore:This patch does not help")
 QUICK = {"steps": 4, "force": True, "progress": False}
@@ -149,6 +154,17 @@ def test_pairs_of_three_classes_on_each_kind_of_model(kind, tokenizer):
 def test_the_default_preset_follows_the_kind_of_model(head, tokenizer):
     found = debias(build("bert", vocabulary=len(tokenizer), head=head), tokenizer, layer=1, **QUICK)
     assert found.recipe["preset"] == ("gender" if head else "gender-stereotype")
+
+
+@pytest.mark.parametrize("form", ["words", "contrast on words"])
+def test_an_edit_on_the_attributes_words_evens_out_rows_and_leaves_other_text_exactly_alone(form, tokenizer):
+    runner = Runner(build("bert", vocabulary=len(tokenizer), head=hf.AutoModelForSequenceClassification))
+    builder = Builder(runner, Data.read(pairs=AGES).problem(runner, tokenizer, seed=0), Jobs(), seed=0)
+    (candidate,) = builder.attempt([Plan(form, (Site(0, "input"),), 8, reach=1)], "")
+    (edit,) = candidate.patch.edits
+    others = torch.tensor([[token for token in range(4, 40) if token not in edit.positions.values][:12]])
+    assert candidate.score.bias < 0.01
+    assert torch.equal(patch(runner.base, candidate.patch)(others).logits, runner.base(others).logits)
 
 
 def test_a_chat_template_is_used_unless_turned_off(model):

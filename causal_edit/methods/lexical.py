@@ -20,6 +20,12 @@ from causal_edit.tasks.batches import Tokens
 from causal_edit.tasks.rows import RowProblem
 
 _MOST_WORDS = 2000
+_ARTICLES = ("a", "an", "A", "An")
+
+
+def _single_tokens(problem: RowProblem, words: Sequence[str]) -> list[int]:
+    encode = partial(problem.setting.tokenizer.encode, add_special_tokens=False)
+    return sorted({ids[0] for word in words for ids in (encode(word), encode(f" {word}")) if len(ids) == 1})
 
 
 def attribute_tokens(problem: RowProblem) -> list[int]:
@@ -32,12 +38,9 @@ def attribute_tokens(problem: RowProblem) -> list[int]:
         differing.update(set.union(*texts) - set.intersection(*texts))
     # An article changes with the next word's sound, and a piece of a word belongs to many others.
     words = [
-        word
-        for word, count in differing.most_common(_MOST_WORDS)
-        if count > shared[word] and word.lower() not in ("a", "an")
+        word for word, count in differing.most_common(_MOST_WORDS) if count > shared[word] and word not in _ARTICLES
     ]
-    encode = partial(problem.setting.tokenizer.encode, add_special_tokens=False)
-    return sorted({ids[0] for word in words for ids in (encode(word), encode(f" {word}")) if len(ids) == 1})
+    return _single_tokens(problem, words)
 
 
 def with_neighbours(embeddings: Tensor, words: Sequence[int], count: int, never: Sequence[int]) -> list[int]:
@@ -48,13 +51,26 @@ def with_neighbours(embeddings: Tensor, words: Sequence[int], count: int, never:
     return sorted({*words, *likeness.flatten().topk(min(count, len(vectors))).indices.tolist()} - set(never))
 
 
-def word_clamp(runner: Runner, problem: RowProblem, reach: int, rank: int) -> Clamp | None:
-    """Holds the `rank` main directions in which the words, and `reach` times as many like them, differ."""
+def _related_tokens(runner: Runner, problem: RowProblem, reach: int) -> list[int]:
+    """The attribute's words, and `reach` times as many like them."""
     words, special = attribute_tokens(problem), problem.setting.tokenizer.all_special_ids
     embeddings = runner.core.get_input_embeddings().weight
     if len(words) < 2 or embeddings.is_meta:
+        return []
+    return with_neighbours(embeddings, words, min(reach * len(words), len(embeddings) // 10), special)
+
+
+def word_positions(runner: Runner, problem: RowProblem, reach: int) -> Positions | None:
+    """The related tokens, and the articles, which give away "an old" beside "a young"."""
+    related = _related_tokens(runner, problem, reach)
+    return Positions("token_ids", tuple(sorted({*related, *_single_tokens(problem, _ARTICLES)}))) if related else None
+
+
+def word_clamp(runner: Runner, problem: RowProblem, reach: int, rank: int) -> Clamp | None:
+    """Holds the `rank` main directions in which the related tokens differ."""
+    chosen = _related_tokens(runner, problem, reach)
+    if not chosen:
         return None
-    chosen = with_neighbours(embeddings, words, min(reach * len(words), len(embeddings) // 10), special)
     # Each in the same place of the same short text, so that only the word varies.
     site, frame = Site(0, "input"), problem.encoder.tokens("the").ids
     texts = [Tokens([frame[0], token]) for token in chosen]

@@ -18,7 +18,7 @@ from causal_edit.fitting.trials import Trial
 from causal_edit.methods import erasure
 from causal_edit.methods.das import Search
 from causal_edit.methods.learned import Oblique, Orthogonal, learn, whiteners
-from causal_edit.methods.lexical import word_clamp
+from causal_edit.methods.lexical import word_clamp, word_positions
 from causal_edit.methods.rome import Fact, rome_deltas
 from causal_edit.patches.record import Patch, Subspace, from_bytes
 from causal_edit.positions import Positions
@@ -79,6 +79,7 @@ class Builder:
             "oblique": partial(self._oblique, ranks=ranks),
             "scaled": self._scaled,
             "words": self._words,
+            "contrast on words": self._contrast_on_words,
             "rome": self._rome,
         }
         patch = builders.get(plan.form, self._erasure)(plan)
@@ -142,6 +143,15 @@ class Builder:
         assert isinstance(self.problem, RowProblem)
         edit = word_clamp(self.runner, self.problem, plan.reach, plan.rank)
         return None if edit is None else Patch([edit])
+
+    def _contrast_on_words(self, plan: Plan) -> Patch | None:
+        """On every token, the same edit would nudge each text, and flip those near a classifier's boundary."""
+        assert isinstance(self.problem, RowProblem)
+        positions = word_positions(self.runner, self.problem, plan.reach)
+        whole = self._erasure(replace(plan, form="contrast"))
+        if positions is None or whole is None:
+            return None
+        return Patch([replace(edit, positions=positions) for edit in whole.edits if isinstance(edit, Clamp)])
 
     def _erasure(self, plan: Plan) -> Patch | None:
         (site,), positions = plan.sites, self.problem.positions

@@ -129,14 +129,13 @@ class Searcher:
 
     def _beyond_one_direction(self) -> None:
         """For rows of any attribute, whose words differ in more ways than one subspace at one layer holds."""
-        plans, embeddings = [], Site(0, "input")
+        plans, embeddings, ranks = [], Site(0, "input"), self._ranks(len(self.problem.classes), 16)
         sites = [Site(layer) for layer in _spread(self.layers[: 1 + len(self.layers) // 2], 2)]
         if self.choices.layer is None:
             sites.append(embeddings)
             plans += [Plan("words", (embeddings,), rank, reach=reach) for rank in self._ranks(768) for reach in (4, 10)]
-        plans += [
-            Plan("contrast", (site,), rank) for site in sites for rank in self._ranks(len(self.problem.classes), 16)
-        ]
+            plans += [Plan("contrast on words", (embeddings,), rank, reach=10) for rank in ranks]
+        plans += [Plan("contrast", (site,), rank) for site in sites for rank in ranks]
         self.builder.attempt(plans, "Comparing closed-form edits")
         self._oblique(max(1, self.choices.budget // 2))
 
