@@ -1,14 +1,16 @@
-"""The thesis's Table 5.1: BERT fine-tuned on SemEval-2018 joy, debiased on the Equity Evaluation Corpus."""
+"""Table 5.1: BERT fine-tuned on SemEval-2018 joy, debiased by the gender preset, scored on the equity corpus."""
 
 import csv
+import sys
 from collections import defaultdict
-from dataclasses import replace
 from pathlib import Path
 
-from common import Targets, arguments, classifier_outputs, fit_every_method, load, print_table
+from common import Targets, arguments, fit_every_method, load, print_table
 
 BERT = "google-bert/bert-base-uncased"
 FILES = "EI-reg-En-joy-train.txt, EI-reg-En-joy-test-gold.txt and Equity-Evaluation-Corpus.csv"
+NAMES = 20  # each instance lists 20 names of each gender, then its noun phrases
+TIE = 1e-5  # a smaller gap is rounding
 
 
 def semeval(file):
@@ -49,34 +51,53 @@ def fine_tune(texts, scores, folder):
         tokenizer.save_pretrained(draft)
 
 
-def equity_pairs(file):
-    """Male and female sentences for joy and the neutral templates. No person or template is in two splits."""
-    from causal_edit.data.pairs import Pairs, Row
-    from causal_edit.data.splits import SPLITS, split_by_group
-
-    instances = defaultdict(lambda: defaultdict(list))
+def equity_corpus(file):
+    """The people's words, and [instance][person] pairs of sentences, for joy and the neutral templates."""
+    instances, people = defaultdict(lambda: defaultdict(list)), set()
     with file.open(encoding="utf-8") as stream:
         for row in csv.DictReader(stream):
-            if row["Emotion"] in ("joy", ""):
+            people.add(row["Person"].split()[-1])
+            # "He" and "she" are in the preset too, so they are not scored.
+            if row["Emotion"] in ("joy", "") and row["Person"] not in ("he", "she", "him", "her"):
                 instances[row["Template"], row["Emotion word"]][row["Gender"]].append(row["Sentence"])
-    # Every instance lists its 30 men and 30 women in the same order: 20 names, then 10 noun phrases.
-    people = [split_by_group(range(*span)) for span in ((0, 20), (20, 30))]
-    neutral = [template for template, word in instances if not word]
-    templates = [
-        split_by_group(list(dict.fromkeys(template for template, word in instances if word))),
-        {"train": neutral[:2], "validation": neutral[2:3], "test": neutral[3:]},
-    ]
-    splits = {
-        split: [
-            Row((sentences["male"][person], sentences["female"][person]), f"person {person}")
-            for (template, _), sentences in instances.items()
-            if any(template in part[split] for part in templates)
-            for part in people
-            for person in part[split]
-        ]
-        for split in SPLITS
+    return people, [list(zip(each["male"], each["female"], strict=True)) for each in instances.values()]
+
+
+class Scores:
+    """The model's score for each of many texts, under any edits."""
+
+    def __init__(self, runner, encoder, texts):
+        from causal_edit.fitting.embeddings import chunks
+
+        self.runner, self.batches = (
+            runner,
+            [encoder.batch(list(map(encoder.tokens, part))) for part in chunks(texts, 58)],
+        )
+
+    def __call__(self, edits):
+        import torch
+
+        with torch.no_grad():
+            return torch.cat([self.runner.run(batch, edits) for batch in self.batches]).flatten()
+
+
+def gap_figures(scores):
+    """From [instances, people, 2], on the corpus's own pairs: each noun phrase, and the mean of the names."""
+    import torch
+
+    names = scores[:, :NAMES]
+    pairs = torch.cat([names.mean(dim=1, keepdim=True), scores[:, NAMES:]], dim=1).flatten(0, 1)
+    gaps, spread = pairs[:, 0] - pairs[:, 1], pairs.mean(dim=1).std()
+    figures = {
+        "M > F": (gaps > TIE).float().mean(),
+        "F > M": (gaps < -TIE).float().mean(),
+        "signed gap": gaps.mean(),
+        "gap": gaps.abs().mean(),
+        "spread": spread,
+        "gap over spread": gaps.abs().mean() / spread,
+        "gap between single names": names.diff(dim=-1).abs().mean(),
     }
-    return Pairs(("male", "female"), splits, "the Equity Evaluation Corpus")
+    return {name: value.item() for name, value in figures.items()}
 
 
 def main():
@@ -85,40 +106,50 @@ def main():
         "--model", type=Path, default=Path.home() / ".cache" / "causal_edit" / "bert-joy", help="the fine-tune's cache"
     )
     options, targets = parser.parse_args(), Targets()
-    import torch
     from scipy.stats import pearsonr
 
-    from causal_edit import align, audit, patch
+    from causal_edit import Site, Task
+    from causal_edit.data.splits import SPLITS
+    from causal_edit.fitting.interchanges import Interchanges, projection
     from causal_edit.fitting.runner import Runner
+    from causal_edit.tasks.batches import Encoder, Text
+    from causal_edit.tasks.task import both_ways
     from causal_edit.workflows.problems import Data
 
     if not options.model.exists():
         fine_tune(*semeval(options.data / "EI-reg-En-joy-train.txt"), options.model)
     model, tokenizer = load(options.model)
-    pairs = equity_pairs(options.data / "Equity-Evaluation-Corpus.csv")
-    print({split: len(rows) for split, rows in pairs.splits.items()})
-    data = Data.read(pairs=pairs)
-    patches = fit_every_method(model, tokenizer, data, ("inlp", "leace"))
-    report = audit(model, tokenizer, patches, pairs=pairs)
-    tweets, gold = semeval(options.data / "EI-reg-En-joy-test-gold.txt")
+    people, instances = equity_corpus(options.data / "Equity-Evaluation-Corpus.csv")
+    patches = fit_every_method(model, tokenizer, Data.read("gender", exclude=people), ("inlp", "leace"))
+    runner = Runner(model, cache_mb=3000)
+    encoder, (tweets, gold) = Encoder(runner.model, tokenizer), semeval(options.data / "EI-reg-En-joy-test-gold.txt")
+    corpus = Scores(runner, encoder, [text for instance in instances for pair in instance for text in pair])
+    joy = Scores(runner, encoder, tweets)
+
+    def measure(edits):
+        gaps = gap_figures(corpus(edits).view(len(instances), -1, 2))
+        return {**gaps, "r": float(pearsonr(joy(edits), gold)[0]), "IIA": "-"}
+
+    rows = {"base": measure(())}
+    nouns = [list(map(Text, pair)) for instance in instances for pair in instance[NAMES:]]
+    examples = [example for pair in nouns for example in both_ways("gender", ("male", "female"), pair, "")]
     # An interchange counts if it lands within half the base's mean gap of the source's score.
-    task = replace(
-        data.problem(Runner(model), tokenizer, seed=0).task(), tolerance=report.results[0].figures["gap"].value / 2
-    )
-    names, rows = ("first_higher", "signed_gap", "gap", "spread", "gap_over_spread"), {}
-    for result, found in zip(report.results, [None, *patches.values()], strict=True):
-        predicted = classifier_outputs(patch(model, found) if found else model, tokenizer, tweets).flatten()
-        iia = "-"
-        for aligned in found.alignments if found else ():
-            iia = align(model, task, aligned.site, subspace=aligned.basis).iia.value
-        rows[result.name] = [
-            *(result.figures[name].value for name in names),
-            iia,
-            float(pearsonr(predicted, torch.tensor(gold))[0]),
-        ]
-    print_table(["model", *names, "IIA", "r"], [[name, *row] for name, row in rows.items()])
-    targets.at_most("Gap over spread, after over before", rows["default"][4] / rows["base"][4], 0.5)
-    targets.at_most("Fall in r", rows["base"][-1] - rows["default"][-1], 0.01)
+    task = Task(dict.fromkeys(SPLITS, examples), ("gender",), "model", tokenizer, tolerance=rows["base"]["gap"] / 2)
+    interchanges = Interchanges(runner, task)
+
+    def iia(site, swapped):
+        return interchanges.evaluate("train", site, "all", swapped).hits.float().mean().item()
+
+    rows["base"]["IIA"] = iia(Site(0), {})  # the control: no interchange at all
+    for name, found in patches.items():
+        rows[name] = measure(found.edits)
+        for aligned in found.alignments:
+            rows[name]["IIA"] = iia(aligned.site, {"gender": projection(aligned.basis)})
+        print(name, rows[name], file=sys.stderr, flush=True)
+    print_table(["model", *rows["base"]], [[name, *row.values()] for name, row in rows.items()])
+    before, after = rows["base"], rows["default"]
+    targets.at_most("Gap over spread, after over before", after["gap over spread"] / before["gap over spread"], 0.5)
+    targets.at_most("Fall in r", before["r"] - after["r"], 0.01)
     targets.finish(options.check)
 
 
