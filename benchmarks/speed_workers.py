@@ -13,7 +13,7 @@ from pathlib import Path
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-GPT2, LAYERS, BATCH, TIMED_STEPS = "openai-community/gpt2", range(12), 32, 3
+GPT2, LAYERS, BATCH, TIMED_STEPS = "openai-community/gpt2", range(12), 32, 2
 
 
 def gpt2():
