@@ -69,8 +69,10 @@ class Peer:
 
 class Pyvene(Peer):
     def __init__(self, data):
+        import pyvene
+
         super().__init__(data)
-        self.model = gpt2()
+        self.model, self.pyvene = gpt2(), pyvene
         self.model.forward = partial(self.model.forward, logits_to_keep=1)
         self.model.config.use_cache = False
 
@@ -86,8 +88,7 @@ class Pyvene(Peer):
                 return stopped.value
 
     def intervention(self, layer):
-        import pyvene
-
+        pyvene = self.pyvene
         site = {"layer": layer, "component": "block_output", "low_rank_dimension": 1}
         config = pyvene.IntervenableConfig([site], intervention_types=pyvene.LowRankRotatedSpaceIntervention)
         wrapped = pyvene.IntervenableModel(config, self.model)
@@ -182,9 +183,9 @@ class TransformerLens(Peer):
 
 class CausalEdit:
     def __init__(self, data):
-        from causal_edit import Task
+        from causal_edit import Task, sweep
 
-        self.model, self.column = gpt2(), data["column"]
+        self.model, self.column, self.search = gpt2(), data["column"], sweep
         self.task = Task.from_pairs(
             data["pairs"], groups=data["groups"], tokenizer=AutoTokenizer.from_pretrained(GPT2), answers=["he", "she"]
         )
@@ -207,9 +208,7 @@ class CausalEdit:
         return (time.perf_counter() - started) / TIMED_STEPS
 
     def sweep(self, layers, steps, rate):
-        from causal_edit import sweep
-
-        best = sweep(self.model, self.task, layers, positions=self.column, steps=steps, batch_size=BATCH).best
+        best = self.search(self.model, self.task, layers, positions=self.column, steps=steps, batch_size=BATCH).best
         return best.site.layer, best.iia.value
 
 
@@ -217,12 +216,12 @@ TOOLS = {"causal_edit": CausalEdit, "pyvene": Pyvene, "transformer_lens": Transf
 STEPS, RATES = (0, 4, 8, 16, 32, 64), (0.03, 0.1, 0.01)
 
 
-def fewest_steps(tool, layer, goal):
-    """The cheapest setting that reaches the goal when told the best layer, or else the one that comes closest."""
+def fewest_steps(tool, layers, goal):
+    """The cheapest setting that reaches the goal in these layers, or else the one that comes closest."""
     ours, tried = isinstance(tool, CausalEdit), []
     for steps in STEPS if ours else STEPS[1:]:
         for rate in RATES[:1] if ours else RATES:
-            tried.append((tool.sweep([layer], steps, rate)[1], steps, rate))
+            tried.append((tool.sweep(layers, steps, rate)[1], steps, rate))
             if tried[-1][0] >= goal:
                 return steps, rate
     return max(tried)[1:]
@@ -232,7 +231,7 @@ def main():
     name, job, file, *numbers = sys.argv[1:]
     tool = TOOLS[name](json.loads(Path(file).read_text()))
     if job == "tune":
-        result = fewest_steps(tool, int(numbers[0]), float(numbers[1]))
+        result = fewest_steps(tool, list(map(int, numbers[1:] or LAYERS)), float(numbers[0]))
     elif job == "step":
         tool.step_seconds(LAYERS[-1])
         result = [tool.step_seconds(layer) for layer in LAYERS]

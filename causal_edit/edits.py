@@ -16,15 +16,15 @@ def clamp(hidden: Tensor, read: Tensor | None, write: Tensor | None, value: Tens
 
     `value` is a constant [k], or one [..., k] per token for an interchange. Without `read` the whole vector is set.
     """
-    precise = hidden.to(torch.promote_types(hidden.dtype, torch.float32))
+    mask = None if mask is None else mask.to(hidden.device).reshape(*hidden.shape[:-1], 1)
     if read is None or write is None:
-        edited = value.to(precise).expand_as(precise)
-    else:
-        edited = precise + (value.to(precise) - precise @ read.to(precise)) @ write.to(precise)
-    edited = edited.to(hidden.dtype)
-    return (
-        edited if mask is None else torch.where(mask.to(hidden.device).reshape(*hidden.shape[:-1], 1), edited, hidden)
-    )
+        edited = value.to(hidden).expand_as(hidden)
+        return edited if mask is None else torch.where(mask, edited, hidden)
+    precise = hidden.to(torch.promote_types(hidden.dtype, torch.float32))
+    moves = value.to(precise) - precise @ read.to(precise)
+    if mask is not None:
+        moves = torch.where(mask, moves, 0)  # k numbers for each token, where masking the result would take d
+    return (precise + moves @ write.to(precise)).to(hidden.dtype)
 
 
 def _shapes(edit: "Edit") -> str:
