@@ -8,10 +8,11 @@ import numpy as np
 import pytest
 import torch
 import transformers as hf
+from scipy.stats import binomtest
 from tiny import build, random_clamp
 
 from causal_edit import CausalEditError, Clamp, Patch, Positions, Replace, Site, audit
-from causal_edit.auditing.statistics import Measure, estimate, mean_of
+from causal_edit.auditing.statistics import Measure, estimate, mean_of, proportion
 from causal_edit.data import gender
 from causal_edit.data.splits import SPLITS
 
@@ -173,3 +174,9 @@ def test_a_labelled_sheet_comes_back_under_the_name_of_who_labelled_it(report, t
         filled("yes", "")
     with pytest.raises(CausalEditError, match="already exists"):
         report.export_sheet(tmp_path / "filled.csv")
+
+
+@pytest.mark.parametrize("right", [0, 1, 17, 40])
+def test_a_proportions_interval_matches_scipys(right):
+    found, theirs = proportion([at < right for at in range(40)]), binomtest(right, 40).proportion_ci(method="wilson")
+    assert (found.low, found.high) == pytest.approx(tuple(theirs))

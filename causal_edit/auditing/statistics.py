@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
+from statistics import NormalDist
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -30,11 +31,12 @@ class Estimate:
 
 def proportion(hits: ArrayLike) -> Estimate:
     """With Wilson's interval, which stays honest at 0 and 1."""
-    from scipy.stats import binomtest
-
+    # Importing scipy.stats for this would be a fifth of a quick sweep.
     flags = np.asarray(hits, dtype=bool)
-    interval = binomtest(int(flags.sum()), len(flags)).proportion_ci(method="wilson")
-    return Estimate(float(flags.mean()), float(interval.low), float(interval.high))
+    share, pull = float(flags.mean()), NormalDist().inv_cdf(0.975) ** 2 / len(flags)
+    centre, half = share + pull / 2, (pull * share * (1 - share) + pull**2 / 4) ** 0.5
+    low, high = (centre - half) / (1 + pull), (centre + half) / (1 + pull)
+    return Estimate(share, 0.0 if share == 0 else low, 1.0 if share == 1 else high)
 
 
 def mean_of(values: ArrayLike, where: ArrayLike = 1.0) -> Statistic:

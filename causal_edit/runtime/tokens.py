@@ -23,8 +23,11 @@ class Call:
     causal: bool
     selected: list[tuple[Positions, Tensor]] = field(default_factory=list)
 
-    def select(self, positions: Positions, hidden: Tensor) -> Tensor:
-        """The mask of tokens to edit, shaped like `hidden` without its last dimension."""
+    def select(self, positions: Positions, hidden: Tensor) -> Tensor | None:
+        """The mask of tokens to edit, shaped like `hidden` without its last dimension, or None for all of them."""
+        decoding = isinstance(self.past, int) and self.past > 0 and hidden.shape[1:-1] == (1,)
+        if decoding and self.mask is None and positions.rule == "after_first":
+            return None
         for known, mask in self.selected:  # a patch's layers mostly share one rule
             if known == positions and mask.shape == hidden.shape[:-1]:
                 return mask
