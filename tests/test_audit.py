@@ -40,6 +40,9 @@ def rigged(tokenizer):
         for pair in gender.entries("nouns", split) + gender.entries("names", split):
             male, female = (set(tokenizer.encode(word)) for word in pair.split("/"))
             embeddings[list(male - female), STATED], embeddings[list(female - male), STATED] = 20.0, -20.0
+    # A few pairs also differ in a token such as "." or "of", which states nothing.
+    neutral = " ".join(prompt.text for split in SPLITS for prompt in gender.occupation_prompts(split, 2))
+    embeddings[tokenizer.encode(neutral), STATED] = 0.0
     embeddings[:, CONSTANT] = 1.0
     attention.c_attn.weight[:2, 32:34] = attention.c_proj.weight[:2, :2] = torch.eye(2)
     for words, sign in (("he his him", 0.5), ("she her", -0.5), ("they", 0.0)):
