@@ -28,8 +28,8 @@ def _single_tokens(problem: RowProblem, words: Sequence[str]) -> list[int]:
     return sorted({ids[0] for word in words for ids in (encode(word), encode(f" {word}")) if len(ids) == 1})
 
 
-def attribute_tokens(problem: RowProblem) -> tuple[list[int], set[int]]:
-    """The words of one token that tell a training row's texts apart more often than they are shared, and the rest."""
+def attribute_tokens(problem: RowProblem) -> list[int]:
+    """The words of one token that tell a training row's texts apart more often than they are shared."""
     differing: Counter[str] = Counter()
     shared: Counter[str] = Counter()
     for row in problem.pairs.splits["train"]:
@@ -40,8 +40,7 @@ def attribute_tokens(problem: RowProblem) -> tuple[list[int], set[int]]:
     words = [
         word for word, count in differing.most_common(_MOST_WORDS) if count > shared[word] and word not in _ARTICLES
     ]
-    tokens = _single_tokens(problem, words)
-    return tokens, set(_single_tokens(problem, list(shared))) - set(tokens)
+    return _single_tokens(problem, words)
 
 
 def with_neighbours(embeddings: Tensor, words: Sequence[int], count: int, never: Sequence[int]) -> list[int]:
@@ -54,13 +53,11 @@ def with_neighbours(embeddings: Tensor, words: Sequence[int], count: int, never:
 
 def _related_tokens(runner: Runner, problem: RowProblem, reach: int) -> list[int]:
     """The attribute's words, and `reach` times as many like them."""
-    words, context = attribute_tokens(problem)
-    # "I" lies near "he" in the vocabulary, but the rows show that it is no part of the attribute.
-    never = [*context, *problem.setting.tokenizer.all_special_ids]
+    words, special = attribute_tokens(problem), problem.setting.tokenizer.all_special_ids
     embeddings = runner.core.get_input_embeddings().weight
     if len(words) < 2 or embeddings.is_meta:
         return []
-    return with_neighbours(embeddings, words, min(reach * len(words), len(embeddings) // 10), never)
+    return with_neighbours(embeddings, words, min(reach * len(words), len(embeddings) // 10), special)
 
 
 def word_positions(runner: Runner, problem: RowProblem, reach: int) -> Positions | None:
