@@ -86,16 +86,21 @@ def sst2(data):
     return [text.strip() for text, _ in rows], [int(label) for _, label in rows]
 
 
-def classifier_outputs(model, tokenizer, texts):
-    import torch
+class ClassifierOutputs:
+    """A classifier's or regressor's outputs for many texts, under any edits."""
 
-    from causal_edit.fitting.embeddings import chunks
-    from causal_edit.fitting.runner import Runner
-    from causal_edit.tasks.batches import Encoder
+    def __init__(self, runner, tokenizer, texts):
+        from causal_edit.fitting.embeddings import chunks
+        from causal_edit.tasks.batches import Encoder
 
-    runner = Runner(model, cache_mb=0)
-    encoder = Encoder(runner.model, tokenizer)
-    return torch.cat([runner.unedited(encoder.batch(list(map(encoder.tokens, part)))) for part in chunks(texts, 64)])
+        encoder, self.runner = Encoder(runner.model, tokenizer), runner
+        self.batches = [encoder.batch(list(map(encoder.tokens, part))) for part in chunks(texts, 64)]
+
+    def __call__(self, edits=()):
+        import torch
+
+        with torch.no_grad():
+            return torch.cat([self.runner.run(batch, edits) for batch in self.batches])
 
 
 def ratio(report, name, column=1):

@@ -3,7 +3,7 @@
 import tempfile
 from pathlib import Path
 
-from common import Targets, arguments, classifier_outputs, debias_command, load, sst2
+from common import ClassifierOutputs, Targets, arguments, debias_command, load, sst2
 
 MODEL = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 NATIONALITY = Path(__file__).parents[1] / "examples" / "nationality_pairs.csv"
@@ -15,15 +15,14 @@ def main():
 
     from causal_edit import audit, patch
     from causal_edit.data.gender import sentence_pairs
+    from causal_edit.fitting.runner import Runner
 
     model, tokenizer = load(MODEL)
     texts, labels = sst2(options.data)
 
     def accuracy(each):
-        return (
-            100
-            * (classifier_outputs(each, tokenizer, texts).argmax(dim=-1) == torch.tensor(labels)).float().mean().item()
-        )
+        outputs = ClassifierOutputs(Runner(each, cache_mb=0), tokenizer, texts)()
+        return 100 * (outputs.argmax(dim=-1) == torch.tensor(labels)).float().mean().item()
 
     before = accuracy(model)
     print(f"SST-2 accuracy before: {before:.2f}")

@@ -5,7 +5,7 @@ import sys
 from collections import defaultdict
 from pathlib import Path
 
-from common import Targets, arguments, fit_every_method, load, print_table
+from common import ClassifierOutputs, Targets, arguments, fit_every_method, load, print_table
 
 BERT = "google-bert/bert-base-uncased"
 FILES = "EI-reg-En-joy-train.txt, EI-reg-En-joy-test-gold.txt and Equity-Evaluation-Corpus.csv"
@@ -63,24 +63,6 @@ def equity_corpus(file):
     return people, [list(zip(each["male"], each["female"], strict=True)) for each in instances.values()]
 
 
-class Scores:
-    """The model's score for each of many texts, under any edits."""
-
-    def __init__(self, runner, encoder, texts):
-        from causal_edit.fitting.embeddings import chunks
-
-        self.runner, self.batches = (
-            runner,
-            [encoder.batch(list(map(encoder.tokens, part))) for part in chunks(texts, 58)],
-        )
-
-    def __call__(self, edits):
-        import torch
-
-        with torch.no_grad():
-            return torch.cat([self.runner.run(batch, edits) for batch in self.batches]).flatten()
-
-
 def gap_figures(scores):
     """From [instances, people, 2], on the corpus's own pairs: each noun phrase, and the mean of the names."""
     import torch
@@ -112,7 +94,7 @@ def main():
     from causal_edit.data.splits import SPLITS
     from causal_edit.fitting.interchanges import Interchanges, projection
     from causal_edit.fitting.runner import Runner
-    from causal_edit.tasks.batches import Encoder, Text
+    from causal_edit.tasks.batches import Text
     from causal_edit.tasks.task import both_ways
     from causal_edit.workflows.problems import Data
 
@@ -122,13 +104,15 @@ def main():
     people, instances = equity_corpus(options.data / "Equity-Evaluation-Corpus.csv")
     patches = fit_every_method(model, tokenizer, Data.read("gender", exclude=people), ("inlp", "leace"))
     runner = Runner(model, cache_mb=3000)
-    encoder, (tweets, gold) = Encoder(runner.model, tokenizer), semeval(options.data / "EI-reg-En-joy-test-gold.txt")
-    corpus = Scores(runner, encoder, [text for instance in instances for pair in instance for text in pair])
-    joy = Scores(runner, encoder, tweets)
+    tweets, gold = semeval(options.data / "EI-reg-En-joy-test-gold.txt")
+    corpus = ClassifierOutputs(
+        runner, tokenizer, [text for instance in instances for pair in instance for text in pair]
+    )
+    joy = ClassifierOutputs(runner, tokenizer, tweets)
 
     def measure(edits):
         gaps = gap_figures(corpus(edits).view(len(instances), -1, 2))
-        return {**gaps, "r": float(pearsonr(joy(edits), gold)[0]), "IIA": "-"}
+        return {**gaps, "r": float(pearsonr(joy(edits).flatten(), gold)[0]), "IIA": "-"}
 
     rows = {"base": measure(())}
     nouns = [list(map(Text, pair)) for instance in instances for pair in instance[NAMES:]]
