@@ -132,9 +132,10 @@ def test_a_sweep_gives_tidy_rows_a_heat_map_and_the_same_result_from_a_checkpoin
         (n, p) for n in range(3) for p in options["positions"]
     ]
     assert found.rows == sweep(model, task, checkpoint=tmp_path / "work", **options).rows
-    assert [row["loss"] for row in found.rows] == pytest.approx(
-        [row["loss"] for row in sweep(model, task, cache_mb=0, **options).rows], rel=1e-2
-    )
+    for cache_mb in (0, 0.1):  # room for no layer, and for some
+        assert [row["loss"] for row in found.rows] == pytest.approx(
+            [row["loss"] for row in sweep(model, task, cache_mb=cache_mb, **options).rows], rel=1e-2
+        )
     assert found.best.site.layer == min(found.rows, key=lambda row: (-row["steps"], row["loss"]))["layer"]
     found.plot(tmp_path / "map.png")
     assert (tmp_path / "map.png").read_bytes().startswith(b"\x89PNG") and "<img" in found._repr_html_()

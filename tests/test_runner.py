@@ -10,6 +10,7 @@ from transformers.pytorch_utils import Conv1D
 from causal_edit import Patch, Positions, Site, patch
 from causal_edit.fitting.cache import ActivationCache
 from causal_edit.fitting.runner import SHORTCUTS, Runner
+from causal_edit.fitting.trials import Swap
 from causal_edit.tasks.batches import Batch
 
 LATE = Positions("indices", (3, 4, 5))
@@ -106,3 +107,28 @@ def test_a_branch_equals_a_second_whole_pass():
         batch, [lower], Site(1), lambda h: h + (edit.value - h @ edit.read) @ edit.write
     )
     assert close(plain, runner.run(batch, [lower])) and close(branched, runner.run(batch, [lower, edit]))
+
+
+@pytest.mark.parametrize("name", [*CAUSAL, "opt", "bloom"])
+def test_recording_after_a_shared_prefix_equals_recording_whole_rows(name):
+    base, batch = build(name), batch_for(name, shared=9)
+    for site in SITES:
+        assert close(*(Runner(base, plain=plain).record(batch, [site])[0] for plain in (False, True))), site
+
+
+def interchange(runner, batch, source, read):
+    value = runner.record(source, [Site(1)])[0] @ read
+    output = runner.run(batch, [Swap(Site(1), read, read.T, value, None)])
+    return output, torch.autograd.grad(output.sin().sum(), read)[0]
+
+
+@pytest.mark.parametrize("sources_share", [0, 8, 9])
+def test_an_interchange_runs_a_shared_prefix_once_if_its_sources_share_it_too(sources_share):
+    base, batch, source = build("llama"), batch_for("llama", 9), batch_for("llama", sources_share)
+    source.inputs["input_ids"] = (source.inputs["input_ids"] + 1) % 64
+    read, quick, seen = random_clamp(Site(1)).read.requires_grad_(), Runner(base), []
+    found, wanted = (interchange(each, batch, source, read) for each in (quick, Runner(base, plain=True)))
+    assert close(found[0], wanted[0]) and close(found[1], wanted[1], 1e-3)
+    quick.model.model.layers[2].self_attn.register_forward_hook(lambda _, args, out: seen.append(out[0].shape[:2]))
+    interchange(quick, batch, source, read)
+    assert seen == ([(1, sources_share), (3, 12 - sources_share)] if sources_share else [(3, 12)])

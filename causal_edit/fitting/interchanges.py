@@ -164,10 +164,11 @@ class Interchanges:
         groups = self.groups("train")
         return groups[:: -(-len(groups) * self.batch_size // _SAMPLED_EXAMPLES)]
 
-    def fits_in_cache(self, groups: Sequence[Group], sites: Sequence[Site]) -> bool:
+    def sites_that_fit(self, groups: Sequence[Group], site: Site) -> int:
+        """How many sites as wide as this one the cache can hold the groups' activations for."""
         batches = {batch for group in groups for batch in group.batches}
         tokens = sum(batch.inputs["input_ids"].numel() for batch in batches if "input_ids" in batch.inputs)
-        return 4 * tokens * len(sites) * self.width(sites[0]) <= self.runner.cache.budget
+        return self.runner.cache.budget // max(1, 4 * tokens * self.width(site))
 
     def prepare(self, group: Group, sites: Sequence[Site]) -> None:
         """One pass over each batch fills the cache for all the sites."""

@@ -1,8 +1,7 @@
 """Runs a frozen model with trial edits, skipping whatever the edits cannot have changed."""
 
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -13,7 +12,8 @@ from causal_edit.edits import Clamp, Delta
 from causal_edit.errors import CausalEditError
 from causal_edit.fitting.cache import DEFAULT_CACHE_MB, ActivationCache
 from causal_edit.fitting.kernels import can_round, speed_up
-from causal_edit.fitting.trials import Swap, Trial, prefix_length, shared_columns
+from causal_edit.fitting.prefixes import columns_of, joined, lead_of, prefix_length, tail_of
+from causal_edit.fitting.trials import Swap, Trial
 from causal_edit.positions import Positions, index_among_real
 from causal_edit.runtime.hooks import Change, tapped, watched
 from causal_edit.runtime.views import make_view
@@ -22,6 +22,7 @@ from causal_edit.tasks.batches import POSITIONAL, Batch, kind_of
 
 SHORTCUTS = ("prefix", "last_block", "head", "lower_layers")
 _LARGEST_KEPT_OUTPUT = 2**18
+Point = Site | nn.Module  # where an activation is seen: a site, or the whole output of a block
 
 
 class _Finished(Exception):
@@ -38,10 +39,6 @@ def _set(target: Any, name: str, value: Any) -> Iterator[None]:
         state[name] = before
         if before is absent:
             del state[name]
-
-
-def _columns_of(value: Any, columns: slice) -> Any:
-    return value[:, columns] if isinstance(value, Tensor) else type(value)((value[0][:, columns], *value[1:]))
 
 
 class Runner:
@@ -125,13 +122,34 @@ class Runner:
         """The activation at each site. Without edits, one pass fills the cache for all of them."""
         if edits or self.trained_from is not None:
             return self._record(batch, sites, [self._live(edit, batch) for edit in edits], skip=True)
-        found = {site: self.cache.get((batch, site)) for site in sites}
-        if missing := [site for site, value in found.items() if value is None]:
-            with torch.no_grad():
-                for site, value in zip(missing, self._record(batch, missing, [], skip=False), strict=True):
-                    self.cache.put((batch, site), value)
-                    found[site] = value
-        return [found[site] for site in sites]
+        return self._unedited_at(batch, sites)
+
+    def _unedited_at(self, batch: Batch, points: Sequence[Point]) -> list[Any]:
+        found = {point: self.cache.get((batch, point)) for point in points}
+        if missing := [point for point, value in found.items() if value is None]:
+            with torch.no_grad(), self.rounded(False):
+                if cut := self._shared_lead(batch, missing):
+                    cache = self._prefix_cache(batch, [], cut, edited=False)
+                    tails = self._record(tail_of(batch, cut), missing, cache=cache, use_cache=True)
+                    values = list(map(joined, self._record(lead_of(batch, cut)[0], missing), tails))
+                else:
+                    values = self._record(batch, missing)
+            for point, value in zip(missing, values, strict=True):
+                self.cache.put((batch, point), value)
+                found[point] = value
+        return [found[point] for point in points]
+
+    def _shared_lead(self, batch: Batch, points: Sequence[Point]) -> int:
+        """How many columns can run once for all rows when `points` are recorded."""
+        # Inside a block, rows and tokens may be flattened together or reordered.
+        inner = (
+            point.path or point.component not in ("input", "output") for point in points if isinstance(point, Site)
+        )
+        if any(inner) or "prefix" not in self._applicable(batch, []):
+            return 0
+        if not any("prefix" in done for done in self._verified):
+            self._verify(batch, [], frozenset(["prefix"]))
+        return prefix_length(batch, [])[0] if "prefix" in self.shortcuts else 0
 
     def token_mask(self, batch: Batch, positions: Positions) -> Tensor | None:
         if positions.rule == "all":
@@ -158,25 +176,40 @@ class Runner:
         for edit in edits:
             stack.enter_context(tapped(self.locate(edit.site).module, edit.site.side, edit))
 
-    def _record(self, batch: Batch, sites: Sequence[Site], edits: Sequence[Swap | Delta], skip: bool) -> list[Tensor]:
-        seen: dict[Site, Tensor] = {}
+    def _record(
+        self,
+        batch: Batch,
+        points: Sequence[Point],
+        edits: Sequence[Swap | Delta] = (),
+        skip: bool = False,
+        **extra: Any,
+    ) -> list[Any]:
+        seen: dict[Point, Any] = {}
 
-        def see(site: Site, hidden: Tensor) -> Tensor:
-            seen[site] = hidden.clone() if site.layer is None else hidden  # a plain model may change it in place
-            if len(seen) == len(set(sites)):
+        def see(point: Point, hidden: Any) -> Any:
+            in_plain_model = isinstance(point, Site) and point.layer is None  # which may change it in place
+            seen[point] = hidden.clone() if in_plain_model else hidden
+            if len(seen) == len(set(points)):
                 raise _Finished
             return hidden
 
         with ExitStack() as stack, suppress(_Finished):
             if skip and "lower_layers" in self.shortcuts and any("lower_layers" in done for done in self._verified):
+                sites = [point for point in points if isinstance(point, Site)]
                 self._skip_lower_layers(stack, batch, [*(edit.site for edit in edits), *sites], 0)
             self._tap(stack, edits)
-            for site in set(sites):
-                stack.enter_context(tapped(self.locate(site).module, site.side, partial(see, site)))
-            self._call(batch)
-        if absent := [str(site) for site in sites if site not in seen]:
+            self._watch(stack, points, see)
+            self._call(batch, **extra)
+        if absent := [str(point) for point in points if point not in seen]:
             raise CausalEditError(f"The model never ran {', '.join(absent)} on this input. Choose another site.")
-        return [seen[site] for site in sites]
+        return [seen[point] for point in points]
+
+    def _watch(self, stack: ExitStack, points: Sequence[Point], see: Callable[[Point, Any], Any]) -> None:
+        for point in dict.fromkeys(points):
+            if isinstance(point, Site):
+                stack.enter_context(tapped(self.locate(point).module, point.side, partial(see, point)))
+            else:
+                stack.enter_context(watched(point, partial(see, point)))
 
     def _last_unchanged(self, sites: Sequence[Site]) -> tuple[Stack, int] | None:
         """The highest block whose own output no edit at `sites` changes."""
@@ -188,37 +221,26 @@ class Runner:
         return (stacks[0], layer) if stacks[0] and layer >= 0 else None
 
     def prepare(self, batch: Batch, sites: Sequence[Site]) -> None:
-        """One pass that caches the output, the activations at `sites`, and the starting point for an edit at each."""
+        """One pass that caches the activations at `sites`, and the starting point for an edit at each."""
 
-        def keep(key: Site | nn.Module, value: Any) -> Any:
-            self.cache.put((batch, key), value)
+        def keep(point: Point, value: Any) -> Any:
+            self.cache.put((batch, point), value)
             return value
 
+        layered = [site for site in sites if site.layer is not None]
+        starts = (self._last_unchanged([site]) for site in layered)
+        points: list[Point] = [*layered, *(unwrap(stack.blocks[layer]) for stack, layer in filter(None, starts))]
+        if self._shared_lead(batch, points):
+            self._unedited_at(batch, points)
+            return
         with ExitStack() as stack:
-            for site in (site for site in sites if site.layer is not None):
-                stack.enter_context(tapped(self.locate(site).module, site.side, partial(keep, site)))
-                if start := self._last_unchanged([site]):
-                    block = unwrap(start[0].blocks[start[1]])
-                    stack.enter_context(watched(block, partial(keep, block)))
+            self._watch(stack, points, keep)
             self.unedited(batch, without=["prefix"])  # which would show the taps only some of the tokens
-
-    def _block_output(self, batch: Batch, block: nn.Module) -> Any:
-        seen = [self.cache.get((batch, block))]
-
-        def see(output: Any) -> None:
-            seen.append(output)
-            self.cache.put((batch, block), output)
-            raise _Finished
-
-        if seen[-1] is None:
-            with watched(block, see), torch.no_grad(), self.rounded(False), suppress(_Finished):
-                self._call(batch)
-        return seen[-1]
 
     def _skip_lower_layers(self, stack: ExitStack, batch: Batch, sites: Sequence[Site], cut: int) -> None:
         if start := self._last_unchanged(sites):
-            kept = _columns_of(self._block_output(batch, unwrap(start[0].blocks[start[1]])), slice(cut, None))
-            self._replace_blocks(stack, start[0].blocks[: start[1] + 1], kept)
+            (output,) = self._unedited_at(batch, [unwrap(start[0].blocks[start[1]])])
+            self._replace_blocks(stack, start[0].blocks[: start[1] + 1], columns_of(output, slice(cut, None)))
 
     @staticmethod
     def _replace_blocks(stack: ExitStack, blocks: Iterable[nn.Module], output: Any) -> None:
@@ -226,25 +248,24 @@ class Runner:
         for block in blocks:
             stack.enter_context(_set(unwrap(block), "forward", lambda *args, **kwargs: output))
 
-    def _prefix_cache(self, batch: Batch, edits: Sequence[Swap | Delta], cut: int, shared: bool) -> Any:
+    def _prefix_cache(self, batch: Batch, edits: Sequence[Swap | Delta], cut: int, edited: bool) -> Any:
         """Keys and values of the first `cut` columns: kept if no edit touches them, and run once if rows share them."""
         from transformers import DynamicCache
 
-        states = None if shared else self.cache.get((batch, "prefix", cut))
+        lead, rows, key = lead_of(batch, cut)
+        states = None if edited else self.cache.get(key)
         if states is None:
-            rows = slice(1) if shared_columns(batch) >= cut else slice(None)
-            lead = Batch({name: tensor[rows, :cut] for name, tensor in batch.inputs.items()})
             filled = DynamicCache()
-            with ExitStack() as stack, torch.set_grad_enabled(shared and torch.is_grad_enabled()), suppress(_Finished):
-                if shared:
+            with ExitStack() as stack, torch.set_grad_enabled(edited and torch.is_grad_enabled()), suppress(_Finished):
+                if edited:
                     self._tap(stack, [e.part(rows, slice(cut)) if isinstance(e, Swap) else e for e in edits])
                 else:
                     stack.enter_context(self.rounded(False))
                 stack.enter_context(tapped(self._head, "input", _finish))  # type: ignore[arg-type]
                 self._call(lead, cache=filled, use_cache=True)
             states = [(layer.keys, layer.values) for layer in filled.layers]
-            if not shared:
-                self.cache.put((batch, "prefix", cut), states)
+            if not edited:
+                self.cache.put(key, states)
         cache, size = DynamicCache(), len(batch.inputs["input_ids"])
         for layer, pair in enumerate(states):
             cache.update(*(state.expand(size, -1, -1, -1) for state in pair), layer)
@@ -290,9 +311,8 @@ class Runner:
         cut, call, extra = 0, batch, {}
         if "prefix" in using:
             cut, shared = prefix_length(batch, edits)
-            cache = self._prefix_cache(batch, edits, cut, shared)
-            tail = {name: tensor[:, cut:] for name, tensor in batch.inputs.items() if name != "attention_mask"}
-            call, extra = replace(batch, inputs=batch.inputs | tail), {"cache": cache, "use_cache": True}
+            cache = self._prefix_cache(batch, edits, cut, edited=shared and bool(edits))
+            call, extra = tail_of(batch, cut), {"cache": cache, "use_cache": True}
             edits = [edit.part(slice(None), slice(cut, None)) if isinstance(edit, Swap) else edit for edit in edits]
         with ExitStack() as stack:
             if "lower_layers" in using:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from causal_edit.edits import Clamp, frozen_edit
 from causal_edit.fitting.loop import Checkpoint, Group, Term, optimise, visit
+from causal_edit.fitting.prefixes import prefix_length
 from causal_edit.fitting.ranks import ALONE, Ranks
 from causal_edit.fitting.runner import Runner
 from causal_edit.fitting.subspaces import Whitener, gaussian, orthonormal
@@ -27,7 +28,9 @@ def activations(runner: Runner, batches: Sequence[Batch], sites: Sequence[Site],
     """For each site, [tokens, d]: the activations at the real tokens that `positions` picks."""
     rows: list[list[Tensor]] = [[] for _ in sites]
     for batch in batches:
-        mask = batch.inputs["attention_mask"].bool()
+        mask = batch.inputs["attention_mask"] > 0
+        if runner.kind == "causal":  # a chat's opening, counted in every row, would outweigh the text
+            mask[1:, : prefix_length(batch, [])[0]] = False
         picked = runner.token_mask(batch, positions)
         for found, hidden in zip(rows, runner.record(batch, sites), strict=True):
             found.append(hidden[mask if picked is None else mask & picked].float().to(runner.device))

@@ -44,22 +44,31 @@ def search_cells(
 ) -> list[Found]:
     """In each round (cells kept, steps), the cells with the lowest validation loss train on. Best first."""
     found: dict[Cell, Found] = {}
+    for site, _ in cells:
+        data.runner.locate(site)
+    groups = data.sampled_groups() + data.groups("validation")
+    unread = list(dict.fromkeys(site for site, _ in jobs.ranks.share(cells)))
+
+    def read_ahead(site: Site) -> None:
+        """One pass serves as many of this rank's next sites as the cache can hold."""
+        room = data.sites_that_fit(groups, site)
+        if site in unread and room:
+            del unread[: unread.index(site)]
+            # Where not all fit, leave room for what else is cached, or the first site would be gone before its turn.
+            count = room if len(unread) <= room else max(1, room * 3 // 4)
+            for group in track(groups, "Reading activations"):
+                data.prepare(group, unread[:count])
+            del unread[:count]
 
     def work(key: tuple[Cell, int, int]) -> tuple:
         (site, where), number, steps = key
+        read_ahead(site)
         search = Search(data, site, where, seed + number)
         bases = search.train(found[site, where].bases if number else search.start(ranks), steps)
         outcome = data.evaluate("validation", site, where, projections(bases))
         changed = float(outcome.hits[outcome.changed].float().mean()) if outcome.changed.any() else None
         return bases, float(outcome.hits.float().mean()), changed, outcome.loss
 
-    mine = list(dict.fromkeys(site for site, _ in jobs.ranks.share(cells)))
-    for site, _ in cells:
-        data.runner.locate(site)
-    groups = data.sampled_groups() + data.groups("validation")
-    if mine and data.fits_in_cache(groups, mine):
-        for group in track(groups, "Reading activations"):
-            data.prepare(group, mine)
     alive = list(cells)
     for number, (kept, steps) in enumerate(rounds):
         alive = alive[:kept]
