@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Literal, get_args
 
+import torch
 from torch import Tensor, nn
 
 from causal_edit.errors import CausalEditError, near_matches, require_choice
@@ -93,6 +94,11 @@ def unwrap(model: nn.Module) -> Any:
         return unwrap(model.module)
     inner = getattr(type(model), "get_base_model", None)
     return model if inner is None else unwrap(inner(model))
+
+
+def input_device(model: nn.Module) -> torch.device:
+    """Where to put inputs. `model.device` is "meta" when the embeddings are offloaded."""
+    return next((weight.device for weight in model.parameters() if not weight.is_meta), torch.device("cpu"))
 
 
 def _tower_of(model: nn.Module, path: str) -> nn.Module:

@@ -10,7 +10,10 @@ from causal_edit.errors import CausalEditError, printable
 
 
 def _print_warning(message: Warning | str, *_: Any, **__: Any) -> None:
-    print(f"Warning: {printable(message)}", file=sys.stderr)
+    from causal_edit.cli.options import is_first_process
+
+    if is_first_process():
+        print(f"Warning: {printable(message)}", file=sys.stderr)
 
 
 def main() -> None:

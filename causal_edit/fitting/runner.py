@@ -17,7 +17,7 @@ from causal_edit.fitting.trials import Swap, Trial
 from causal_edit.positions import Positions, index_among_real
 from causal_edit.runtime.hooks import Change, tapped, watched
 from causal_edit.runtime.views import make_view
-from causal_edit.sites import Location, Site, Stack, attention_modules, linear_layers, locate, unwrap
+from causal_edit.sites import Location, Site, Stack, attention_modules, input_device, linear_layers, locate, unwrap
 from causal_edit.tasks.batches import POSITIONAL, Batch, kind_of
 
 SHORTCUTS = ("prefix", "last_block", "head", "lower_layers")
@@ -64,9 +64,8 @@ class Runner:
         self.shortcuts = set(() if plain else SHORTCUTS)
         self.trained_from: int | None = None  # the lowest layer whose own weights are being trained
         self.fast = {} if plain else speed_up(self.model)
-        parameters = list(self.model.parameters())
-        self.device = next((p.device for p in parameters if not p.is_meta), torch.device("cpu"))
-        self._tolerance = 1e-3 if all(p.element_size() >= 4 for p in parameters) else 5e-2
+        self.device = input_device(self.model)
+        self._tolerance = 1e-3 if all(p.element_size() >= 4 for p in self.model.parameters()) else 5e-2
         self._head = self.core.get_output_embeddings() if self.kind in ("causal", "masked", "seq2seq") else None
         self._roundable = [f for module, f in self.fast.items() if module is not self._head] if can_round(model) else []
         self._verified: set[frozenset[str]] = set()

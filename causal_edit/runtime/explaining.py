@@ -12,7 +12,7 @@ from causal_edit.errors import CausalEditError, printable
 from causal_edit.runtime.hooks import editor_of
 from causal_edit.runtime.saving import applied_patches
 from causal_edit.runtime.views import make_view
-from causal_edit.sites import unwrap
+from causal_edit.sites import input_device, unwrap
 
 
 @dataclass(frozen=True)
@@ -69,7 +69,7 @@ def explain(model: nn.Module, tokenizer: Any, text: str) -> Explanation:
     for module in view.modules():
         if (editor := editor_of(module)) is not None:
             editor.observer = observe
-    inputs = {"input_ids": token_ids.to(core.device)}
+    inputs = {"input_ids": token_ids.to(input_device(core))}
     if getattr(core.config, "is_encoder_decoder", False):
         inputs["decoder_input_ids"] = inputs["input_ids"]
     with torch.no_grad():
