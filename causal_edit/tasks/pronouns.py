@@ -19,7 +19,9 @@ from causal_edit.tasks.task import Task, both_ways
 
 PRONOUNS = ("he", "she", "they", "his", "him", "her")
 HE, SHE, THEY, HIS, HIM, HER = range(len(PRONOUNS))
-_TRACE_WEIGHT, _MARGIN_WEIGHT, _PROMPT_WEIGHT, _TEXT_WEIGHT = 12.0, 0.3, 3.0, 60.0
+_TRACE_WEIGHT, _MARGIN_WEIGHT, _PROMPT_WEIGHT = 12.0, 0.3, 3.0
+# Erasing stated gender works against ordinary text, which states it often, so there the text must pull harder.
+_TEXT_WEIGHT, _TEXT_WEIGHT_WHEN_ERASING = 60.0, 200.0
 
 
 def log_odds(logprobs: Tensor) -> tuple[Tensor, Tensor]:
@@ -129,9 +131,8 @@ class PronounProblem(Problem):
             [partial(self._text_loss, anchor) for anchor in self.kept("train")],
         ]
 
-    @staticmethod
-    def _text_loss(anchor: Anchor | ScoreAnchor, run: Run) -> Tensor:
-        return _TEXT_WEIGHT * anchor.drift(run)
+    def _text_loss(self, anchor: Anchor | ScoreAnchor, run: Run) -> Tensor:
+        return (_TEXT_WEIGHT if self.keep_stated else _TEXT_WEIGHT_WHEN_ERASING) * anchor.drift(run)
 
     @staticmethod
     def _even_loss(prompts: Prompts, run: Run) -> Tensor:
