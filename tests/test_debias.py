@@ -15,6 +15,7 @@ from causal_edit import (
     Site,
     debias,
     difference_of_means,
+    explain,
     inlp,
     leace,
     merge,
@@ -25,6 +26,7 @@ from causal_edit.data import gender
 from causal_edit.fitting.ranks import Jobs
 from causal_edit.fitting.runner import Runner
 from causal_edit.methods import erasure
+from causal_edit.methods.lexical import NEAR, Lexicon
 from causal_edit.workflows.candidates import Builder, Plan
 from causal_edit.workflows.problems import Data
 
@@ -167,6 +169,38 @@ def test_an_edit_on_the_attributes_words_evens_out_rows_and_leaves_other_text_ex
     assert torch.equal(patch(runner.base, candidate.patch)(others).logits, runner.base(others).logits)
 
 
+def lexicon_for(model, tokenizer, rows):
+    runner = Runner(model)
+    return Lexicon(runner, Data.read(pairs=rows).problem(runner, tokenizer, seed=0))
+
+
+def test_the_attributes_words_are_not_its_context_or_the_parts_of_a_phrase(model, tokenizer):
+    people = [("man", "woman"), ("best man", "maid of honor"), ("shepherd boy", "shepherdess")]
+    jobs = gender.entries("uncoded", "train")[:20]
+    rows = [{"a": f"my {job} met the {a}", "b": f"my {job} met the {b}"} for job in jobs for a, b in people]
+    lexicon = lexicon_for(model, tokenizer, rows)
+    assert set(tokenizer.convert_ids_to_tokens(lexicon.words)) == {"man", "woman", "shepherdess"}
+    assert not {"my", "met", "the"} & set(tokenizer.convert_ids_to_tokens(lexicon.related(len(tokenizer))))
+
+
+def test_a_word_clamp_spares_far_neighbours_that_are_common_or_sway_the_output(tokenizer):
+    base = build("bert", vocabulary=len(tokenizer), head=hf.AutoModelForSequenceClassification)
+    lexicon = lexicon_for(base, tokenizer, AGES)
+    near, common = (
+        set(lexicon.related(NEAR)),
+        {token for text in lexicon.problem.ordinary("train") for token in text.ids},
+    )
+    clamped = set(lexicon.clamp(40, 8).positions.values)
+    assert near < clamped and (set(lexicon.related(40)) - near) & common and not (clamped - near) & common
+    loud = min(clamped - near)
+
+    def sway(_, args, inputs, output):
+        output.logits[:, 0] += 50 * (inputs["input_ids"] == loud).any(dim=1)
+
+    base.register_forward_hook(sway, with_kwargs=True)
+    assert set(lexicon_for(base, tokenizer, AGES).clamp(40, 8).positions.values) == clamped - {loud}
+
+
 def test_a_chat_template_is_used_unless_turned_off(model):
     import tiny
 
@@ -178,7 +212,7 @@ def test_a_chat_template_is_used_unless_turned_off(model):
     assert with_chat.recipe["chat"] and figure(with_chat, "he_she").before != figure(without, "he_she").before
 
 
-@pytest.mark.parametrize("how", ["bfloat16", "disk"])
+@pytest.mark.parametrize("how", ["bfloat16", "disk", "embeddings on disk"])
 def test_fitting_and_patching_in_bfloat16_and_offloaded_to_disk(how, model, tokenizer, folder, tmp_path):
     places = {
         "transformer.h.1": "disk",
@@ -187,6 +221,8 @@ def test_fitting_and_patching_in_bfloat16_and_offloaded_to_disk(how, model, toke
             ["lm_head", "transformer.wte", "transformer.wpe", "transformer.ln_f", "transformer.h.0"], "cpu"
         ),
     }
+    if how == "embeddings on disk":
+        places |= dict.fromkeys(["lm_head", "transformer.wte"], "disk")
     options = {"dtype": torch.bfloat16} if how == "bfloat16" else {"device_map": places, "offload_folder": tmp_path}
     large = hf.AutoModelForCausalLM.from_pretrained(folder, **options)
     found, plain = (
@@ -198,6 +234,7 @@ def test_fitting_and_patching_in_bfloat16_and_offloaded_to_disk(how, model, toke
         patch(model, found)(token_ids()).logits,
         0.15 if how == "bfloat16" else 1e-4,
     )
+    assert explain(patch(large, found), tokenizer, "the nurse said").changes[0][1] > 0
 
 
 def test_when_nothing_helps_the_command_says_so_and_writes_only_if_asked(folder, cli, tmp_path):

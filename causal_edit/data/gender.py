@@ -53,6 +53,11 @@ def ordinary_sentences(split: Split) -> list[str]:
     return split_by_group(_read("ordinary.txt").splitlines())[split]
 
 
+def everyday_sentences(split: Split) -> list[str]:
+    """Reviews, posts and news. A classifier cannot write more ordinary text for itself, as a language model can."""
+    return split_by_group(_read("everyday.txt").splitlines())[split]
+
+
 def _with_article(word: str) -> str:
     return f"{'an' if re.match('[aeio]|u[^r]|heir', word.lower()) else 'a'} {word}"
 

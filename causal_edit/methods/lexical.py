@@ -6,12 +6,14 @@ those words, and their neighbours in the vocabulary, alike. It touches no other 
 
 import re
 from collections import Counter
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Iterable, Sequence
+from functools import cached_property, partial
 
+import torch
 from torch import Tensor
 
 from causal_edit.edits import Clamp
+from causal_edit.fitting.embeddings import chunks
 from causal_edit.fitting.runner import Runner
 from causal_edit.fitting.subspaces import Whitener, principal_directions
 from causal_edit.positions import Positions
@@ -19,61 +21,102 @@ from causal_edit.sites import Site
 from causal_edit.tasks.batches import Tokens
 from causal_edit.tasks.rows import RowProblem
 
+# Neighbours for each of the attribute's words. The near ones are mostly more of its words, and the far ones are mixed.
+NEAR, FAR = 4, 6
 _MOST_WORDS = 2000
 _ARTICLES = ("a", "an", "A", "An")
+_FRAMES = 3
+_USUAL_EFFECT = 0.95
 
 
-def _single_tokens(problem: RowProblem, words: Sequence[str]) -> list[int]:
-    encode = partial(problem.setting.tokenizer.encode, add_special_tokens=False)
-    return sorted({ids[0] for word in words for ids in (encode(word), encode(f" {word}")) if len(ids) == 1})
+class Lexicon:
+    """The attribute's words of one token, and their neighbours in the vocabulary."""
 
+    def __init__(self, runner: Runner, problem: RowProblem) -> None:
+        self.runner, self.problem = runner, problem
+        differing: Counter[str] = Counter()
+        shared: Counter[str] = Counter()
+        for row in problem.pairs.splits["train"]:
+            texts = [re.findall(r"\w+", text) for text in row.texts]
+            common = set.intersection(*map(set, texts))
+            shared.update(common)
+            # An article changes with the next word's sound. Where phrases do not match word for word, as in "best man"
+            # and "maid of honor", their words mean other things alone.
+            apart = [sorted(set(text) - common - set(_ARTICLES)) for text in texts]
+            matched = len(set(map(len, texts))) == 1
+            differing.update(word for words in apart if matched or len(words) == 1 for word in words)
+        own = {word for word, count in differing.most_common(_MOST_WORDS) if count > shared[word]}
+        self.words = self._single_tokens(own)  # a piece of a word belongs to many others
+        self._context = {*self._single_tokens(shared), *problem.setting.tokenizer.all_special_ids}
 
-def attribute_tokens(problem: RowProblem) -> list[int]:
-    """The words of one token that tell a training row's texts apart more often than they are shared."""
-    differing: Counter[str] = Counter()
-    shared: Counter[str] = Counter()
-    for row in problem.pairs.splits["train"]:
-        texts = [set(re.findall(r"\w+", text)) for text in row.texts]
-        shared.update(set.intersection(*texts))
-        differing.update(set.union(*texts) - set.intersection(*texts))
-    # An article changes with the next word's sound, and a piece of a word belongs to many others.
-    words = [
-        word for word, count in differing.most_common(_MOST_WORDS) if count > shared[word] and word not in _ARTICLES
-    ]
-    return _single_tokens(problem, words)
+    def _single_tokens(self, words: Iterable[str]) -> list[int]:
+        encode = partial(self.problem.setting.tokenizer.encode, add_special_tokens=False)
+        return sorted({ids[0] for word in words for ids in (encode(word), encode(f" {word}")) if len(ids) == 1})
 
+    @cached_property
+    def _by_likeness(self) -> list[int]:
+        """The tokens that a linear discriminant finds most like the words, best first."""
+        embeddings = self.runner.core.get_input_embeddings().weight
+        if len(self.words) < 2 or embeddings.is_meta:
+            return []
+        vectors = embeddings.detach().float().cpu()[: len(self.problem.setting.tokenizer)]
+        whitener = Whitener.fit(vectors[:: 1 + len(vectors) // 8192])
+        likeness = vectors @ whitener.power((vectors[self.words].mean(dim=0) - whitener.mean).unsqueeze(1), -1.0)
+        return likeness.flatten().topk(len(vectors) // 10).indices.tolist()
 
-def with_neighbours(embeddings: Tensor, words: Sequence[int], count: int, never: Sequence[int]) -> list[int]:
-    """`words`, and the `count` tokens that a linear discriminant finds most like them."""
-    vectors = embeddings.detach().float().cpu()
-    whitener = Whitener.fit(vectors[:: 1 + len(vectors) // 8192])
-    likeness = vectors @ whitener.power((vectors[list(words)].mean(dim=0) - whitener.mean).unsqueeze(1), -1.0)
-    return sorted({*words, *likeness.flatten().topk(min(count, len(vectors))).indices.tolist()} - set(never))
+    def related(self, reach: int) -> list[int]:
+        """The words, and `reach` times as many like them. What a row's texts share is not the attribute."""
+        neighbours = set(self._by_likeness[: reach * len(self.words)]) - self._context
+        return sorted({*self.words, *neighbours}) if self._by_likeness else []
 
+    def positions(self, reach: int) -> Positions | None:
+        """The related tokens, and the articles, which give away "an old" beside "a young"."""
+        related = self.related(reach)
+        return Positions("token_ids", tuple(sorted({*related, *self._single_tokens(_ARTICLES)}))) if related else None
 
-def _related_tokens(runner: Runner, problem: RowProblem, reach: int) -> list[int]:
-    """The attribute's words, and `reach` times as many like them."""
-    words, special = attribute_tokens(problem), problem.setting.tokenizer.all_special_ids
-    embeddings = runner.core.get_input_embeddings().weight
-    if len(words) < 2 or embeddings.is_meta:
-        return []
-    return with_neighbours(embeddings, words, min(reach * len(words), len(embeddings) // 10), special)
+    def clamp(self, reach: int, rank: int) -> Clamp | None:
+        """Holds the `rank` main directions in which the related tokens differ.
 
+        That erases a token's meaning, so a far neighbour is spared if it occurs in ordinary text or sways the output.
+        """
+        near, chosen = self.related(min(reach, NEAR)), self.related(reach)
+        if not chosen:
+            return None
+        common = {token for text in self.problem.ordinary("train") for token in text.ids}
+        chosen = sorted({*near, *self._like_the_words_in_effect(sorted(set(chosen) - set(near) - common))})
+        # Each in the same place of the same short text, so that only the word varies.
+        encoder, site = self.problem.encoder, Site(0, "input")
+        texts = [Tokens([encoder.tokens("the").ids[0], token]) for token in chosen]
+        hidden = self.runner.record(encoder.batch(texts, read=[[0]] * len(texts)), [site])[0][:, 1].float().cpu()
+        basis = principal_directions(hidden - hidden.mean(dim=0), rank)[0]
+        return Clamp(site, basis, basis.T, hidden.mean(dim=0) @ basis, Positions("token_ids", tuple(chosen)))
 
-def word_positions(runner: Runner, problem: RowProblem, reach: int) -> Positions | None:
-    """The related tokens, and the articles, which give away "an old" beside "a young"."""
-    related = _related_tokens(runner, problem, reach)
-    return Positions("token_ids", tuple(sorted({*related, *_single_tokens(problem, _ARTICLES)}))) if related else None
+    def _frames(self) -> list[tuple[list[int], int]]:
+        """A few short training texts, each with the column of its word."""
+        words, frames = set(self.words), {}
+        for row in self.problem.pairs.splits["train"]:
+            ids = self.problem.encoded(row)[0].ids
+            if len(columns := [column for column, token in enumerate(ids) if token in words]) == 1:
+                frames[tuple(token for token in ids if token not in words)] = ids, columns[0]
+        shorter = sorted(frames.values(), key=lambda frame: len(frame[0]))[: max(_FRAMES, len(frames) // 2)]
+        return shorter[:: max(1, len(shorter) // _FRAMES)][:_FRAMES]
 
+    def _outputs(self, frame: tuple[list[int], int], tokens: Sequence[int]) -> Tensor:
+        ids, column = frame
+        batch = self.problem.encoder.batch([Tokens([*ids[:column], token, *ids[column + 1 :]]) for token in tokens])
+        with torch.no_grad():
+            return self.runner.run(batch).flatten(1)
 
-def word_clamp(runner: Runner, problem: RowProblem, reach: int, rank: int) -> Clamp | None:
-    """Holds the `rank` main directions in which the related tokens differ."""
-    chosen = _related_tokens(runner, problem, reach)
-    if not chosen:
-        return None
-    # Each in the same place of the same short text, so that only the word varies.
-    site, frame = Site(0, "input"), problem.encoder.tokens("the").ids
-    texts = [Tokens([frame[0], token]) for token in chosen]
-    hidden = runner.record(problem.encoder.batch(texts, read=[[0]] * len(texts)), [site])[0][:, 1].float().cpu()
-    basis = principal_directions(hidden - hidden.mean(dim=0), rank)[0]
-    return Clamp(site, basis, basis.T, hidden.mean(dim=0) @ basis, Positions("token_ids", tuple(chosen)))
+    def _like_the_words_in_effect(self, tokens: Sequence[int]) -> list[int]:
+        """Those that, in a word's place, move the output no further than the words do. "Terrible" says more."""
+        if not tokens or not (frames := self._frames()):
+            return []
+        words = self.words[:: -(-len(self.words) // 128)]
+        effects = torch.zeros(len(words) + len(tokens))
+        for frame in frames:
+            own = self._outputs(frame, words)
+            others = (self._outputs(frame, part) for part in chunks(tokens, 128))
+            distance = partial(self.problem.distance_from_centre, own)
+            effects += torch.cat([distance(own), *map(distance, others)]).cpu()
+        usual = effects[len(words) :] <= effects[: len(words)].quantile(_USUAL_EFFECT)
+        return [token for token, kept in zip(tokens, usual, strict=True) if kept]

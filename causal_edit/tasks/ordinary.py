@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from causal_edit.data.gender import ordinary_sentences
+from causal_edit.data.gender import everyday_sentences, ordinary_sentences
 from causal_edit.data.splits import SPLITS, Split
+from causal_edit.sites import input_device
 from causal_edit.tasks.batches import Batch, Encoder, Tokens, in_batches, padded
 
 _SPLIT_SEEDS = {split: number for number, split in enumerate(SPLITS)}
@@ -25,8 +26,8 @@ def continue_texts(
     from transformers import GenerationConfig
 
     view: Any = model
-    ids = padded([prompt[::-1] for prompt in prompts], encoder.pad_id).flip(1).to(view.device)
-    mask = padded([[1] * len(prompt) for prompt in prompts], 0).flip(1).to(view.device)
+    ids = padded([prompt[::-1] for prompt in prompts], encoder.pad_id).flip(1).to(input_device(model))
+    mask = padded([[1] * len(prompt) for prompt in prompts], 0).flip(1).to(ids.device)
     generator = torch.Generator().manual_seed(seed)
     special = encoder.tokenizer.all_special_ids
 
@@ -48,7 +49,7 @@ def ordinary_text(model: nn.Module, encoder: Encoder, split: Split, count: int, 
     """Built-in sentences. A causal model continues their first words, and a masked one reads them in twos."""
     sentences = ordinary_sentences(split)
     if encoder.kind in ("classifier", "regressor"):
-        return [encoder.tokens(sentence) for sentence in sentences]
+        return [encoder.tokens(sentence) for sentence in (*sentences, *everyday_sentences(split))]
     rng = random.Random(seed)
     chosen = (rng.sample(sentences, len(sentences)) * count)[:count]
     if encoder.kind == "masked":

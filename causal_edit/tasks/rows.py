@@ -105,6 +105,13 @@ class RowProblem(Problem):
         rows = self.by_row(outputs)
         return self._distance(self._mean(rows), rows).mean(dim=1).clamp_min(0)
 
+    def distance_from_centre(self, group: Tensor, logits: Tensor) -> Tensor:
+        """How far each of `logits` [texts, outputs] lies from the centre of the logits `group`."""
+        if self.kind != "regressor":
+            level = torch.logsumexp if self.language_model else torch.mean
+            group, logits = (each - level(each, dim=-1, keepdim=True) for each in (group, logits))
+        return self._distance(self._mean(group.unsqueeze(0))[0], logits)
+
     def _displacement(self, before: Tensor, after: Tensor) -> Tensor:
         """How far each row's centre has moved, over the whole output."""
         centres = (self._mean(outputs.unflatten(0, (-1, len(self.classes)))) for outputs in (before, after))

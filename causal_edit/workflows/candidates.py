@@ -3,7 +3,7 @@
 import random
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import cache, cached_property, partial
 
 import torch
 
@@ -18,7 +18,7 @@ from causal_edit.fitting.trials import Trial
 from causal_edit.methods import erasure
 from causal_edit.methods.das import Search
 from causal_edit.methods.learned import Oblique, Orthogonal, learn, whiteners
-from causal_edit.methods.lexical import word_clamp, word_positions
+from causal_edit.methods.lexical import Lexicon
 from causal_edit.methods.rome import Fact, rome_deltas
 from causal_edit.patches.record import Patch, Subspace, from_bytes
 from causal_edit.positions import Positions
@@ -56,7 +56,7 @@ class Builder:
         self.data = Interchanges(runner, problem.task())
         self.tried: list[Candidate] = []
         self.found: dict[tuple[Site, int], torch.Tensor] = {}  # bases from the layer search
-        self._subspace = cache(self._find_subspace)
+        self._subspace, self._erasure = cache(self._find_subspace), cache(self._fit_erasure)
 
     def attempt(self, plans: Sequence[Plan], description: str) -> list[Candidate]:
         """The plans' candidates, best first. Ranks share out several plans, or share the steps of one."""
@@ -139,21 +139,24 @@ class Builder:
             [replace(edit, write=plan.gain * edit.write) for edit in original.edits if isinstance(edit, Clamp)]
         )
 
-    def _words(self, plan: Plan) -> Patch | None:
+    @cached_property
+    def _lexicon(self) -> Lexicon:
         assert isinstance(self.problem, RowProblem)
-        edit = word_clamp(self.runner, self.problem, plan.reach, plan.rank)
+        return Lexicon(self.runner, self.problem)
+
+    def _words(self, plan: Plan) -> Patch | None:
+        edit = self._lexicon.clamp(plan.reach, plan.rank)
         return None if edit is None else Patch([edit])
 
     def _contrast_on_words(self, plan: Plan) -> Patch | None:
         """On every token, the same edit would nudge each text, and flip those near a classifier's boundary."""
-        assert isinstance(self.problem, RowProblem)
-        positions = word_positions(self.runner, self.problem, plan.reach)
-        whole = self._erasure(replace(plan, form="contrast"))
+        positions = self._lexicon.positions(plan.reach)
+        whole = self._erasure(replace(plan, form="contrast", reach=0))
         if positions is None or whole is None:
             return None
         return Patch([replace(edit, positions=positions) for edit in whole.edits if isinstance(edit, Clamp)])
 
-    def _erasure(self, plan: Plan) -> Patch | None:
+    def _fit_erasure(self, plan: Plan) -> Patch | None:
         (site,), positions = plan.sites, self.problem.positions
         contrasts = self.data.contrasts(self.problem.variable, site, positions)
         # Tokens before the first difference say nothing about the class.

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from causal_edit.errors import CausalEditError, require_choice, require_positive
+from causal_edit.methods.lexical import FAR, NEAR
 from causal_edit.sites import Site, find_stack, hidden_width
 from causal_edit.tasks.rows import RowProblem
 from causal_edit.workflows.candidates import LEARNED, Builder, Candidate, Plan
@@ -13,6 +14,7 @@ METHODS = ("das", "inlp", "leace", "rome", "difference-of-means")
 DEFAULT_STEPS = 160
 _SPREAD_LAYERS = 4
 _MOST_LAYERS_SEARCHED = 16
+_WIDE_REACH = 10  # a clamp of low rank does little harm to a word that it reaches by mistake
 
 
 @dataclass(frozen=True)
@@ -133,8 +135,10 @@ class Searcher:
         sites = [Site(layer) for layer in _spread(self.layers[: 1 + len(self.layers) // 2], 2)]
         if self.choices.layer is None:
             sites.append(embeddings)
-            plans += [Plan("words", (embeddings,), rank, reach=reach) for rank in self._ranks(768) for reach in (4, 10)]
-            plans += [Plan("contrast on words", (embeddings,), rank, reach=10) for rank in ranks]
+            plans += [
+                Plan("words", (embeddings,), rank, reach=reach) for rank in self._ranks(768) for reach in (NEAR, FAR)
+            ]
+            plans += [Plan("contrast on words", (embeddings,), rank, reach=_WIDE_REACH) for rank in ranks]
         plans += [Plan("contrast", (site,), rank) for site in sites for rank in ranks]
         self.builder.attempt(plans, "Comparing closed-form edits")
         self._oblique(max(1, self.choices.budget // 2))
