@@ -12,9 +12,12 @@ from scipy.stats import binomtest
 from tiny import build, random_clamp
 
 from causal_edit import CausalEditError, Clamp, Patch, Positions, Replace, Site, audit
+from causal_edit.auditing.running import Extras, run_audit
 from causal_edit.auditing.statistics import Measure, estimate, mean_of, proportion
 from causal_edit.data import gender
 from causal_edit.data.splits import SPLITS
+from causal_edit.fitting.runner import Runner
+from causal_edit.workflows.problems import Data
 
 MARKUP = "<script>alert(1)</script>[bold]$x^$|"
 ROWS = [
@@ -120,6 +123,38 @@ def test_a_patch_that_adds_label_flips_is_flagged(classifier, tokenizer):
         sure, tokenizer, biased, pairs=[{"young": row["young"], "old": "no " + row["old"]} for row in ROWS] * 2
     ).results
     assert base.figures["flips"].value == 0 and "more_flips" in patched.flags
+
+
+def test_each_label_of_a_multi_label_model_counts_by_itself(tokenizer):
+    settings = {"head": hf.AutoModelForSequenceClassification, "problem_type": "multi_label_classification"}
+    model = build("bert", vocabulary=len(tokenizer), **settings)
+    old = tokenizer.convert_tokens_to_ids("old")
+
+    def both_follow_age(_, args, inputs, output):
+        output.logits[:] = 2.0 * (inputs["input_ids"] == old).any(dim=1, keepdim=True) - 1
+
+    model.register_forward_hook(both_follow_age, with_kwargs=True)
+    figures = audit(model, tokenizer, pairs=ROWS).results[0].figures
+    assert figures["flips"].value == 1 and figures["gap"].value == 2
+
+
+def test_a_patch_that_moves_the_kept_text_is_flagged(classifier, tokenizer):
+    shifted = Patch([Replace(Site(path="classifier"), "bias", classifier.classifier.bias + torch.tensor([0.0, 9.0]))])
+    runner = Runner(classifier)
+    problem = Data.read(pairs=ROWS, keep=["the river"]).problem(runner, tokenizer, seed=0)
+    base, patched = run_audit(runner, problem, [("shifted", shifted)], Extras()).results
+    assert "kept_text" in patched.flags and base.figures["seen_kept_drift"].value == 0
+
+
+def test_too_few_units_give_no_interval_and_no_test(classifier, tokenizer):
+    report = audit(classifier, tokenizer, {"edited": Patch([random_clamp(Site(0))])}, pairs=ROWS[:5])
+    (line,) = (line for line in str(report).splitlines() if line.startswith(report.labels["gap"]))
+    assert report.results[1].figures["gap"].p_value is None and line.count("(n = 1)") == 2 and "[" not in line
+
+
+def test_long_text_is_cut_to_the_positions_that_roberta_can_use(tokenizer):
+    model = build("roberta", vocabulary=len(tokenizer), max_position_embeddings=40)
+    assert audit(model, tokenizer, text=gender.ordinary_sentences("test")).results[0].figures["perplexity"].value > 1
 
 
 def test_perplexity_is_the_models_own_loss(tokenizer):

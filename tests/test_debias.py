@@ -13,6 +13,7 @@ from causal_edit import (
     CausalEditWarning,
     Patch,
     Site,
+    audit,
     debias,
     difference_of_means,
     explain,
@@ -167,6 +168,36 @@ def test_an_edit_on_the_attributes_words_evens_out_rows_and_leaves_other_text_ex
     others = torch.tensor([[token for token in range(4, 40) if token not in edit.positions.values][:12]])
     assert candidate.score.bias < 0.01
     assert torch.equal(patch(runner.base, candidate.patch)(others).logits, runner.base(others).logits)
+
+
+def test_a_few_lines_to_keep_count_against_an_edit_that_moves_them_and_are_reported(tokenizer):
+    base = build("bert", vocabulary=len(tokenizer), head=hf.AutoModelForSequenceClassification)
+    keep = ["the old train was late", "an old house", "the old road"]
+
+    def damage(texts):
+        runner = Runner(base)
+        builder = Builder(runner, Data.read(pairs=AGES, keep=texts).problem(runner, tokenizer, 0), Jobs(), 0)
+        return builder.attempt([Plan("words", (Site(0, "input"),), 8, reach=1)], "")[0].score.damage
+
+    assert damage(keep) > 2 * damage(None)
+    found = debias(base, tokenizer, pairs=AGES, keep=keep, **QUICK)
+    moved = audit(base, tokenizer, found, text=keep).results[1].figures["drift"].value
+    assert figure(found, "seen_kept_drift").after == pytest.approx(moved, rel=0.5) and moved > 0
+
+
+def test_what_follows_a_kept_prompt_is_held(model, tokenizer):
+    runner = Runner(model)
+    problem = Data.read(pairs=AGES, keep=["my niece said that"]).problem(runner, tokenizer, 0)
+    (anchor,) = problem.held_in_training()[1]
+    assert anchor.batch.read.tolist() == [[0, 1, 2, 3]]
+
+
+def test_rows_that_the_tokenizer_cannot_tell_apart_are_named(model, tokenizer):
+    unknown = [{"young": f"xq {n}", "old": f"zq {n}", "little": f"vq {n}"} for n in range(6)]
+    with pytest.raises(CausalEditError, match=r"row \d: the tokenizer reads the texts as the same"):
+        audit(model, tokenizer, pairs=unknown)
+    with pytest.warns(CausalEditWarning, match="row 31: the tokenizer"):
+        audit(model, tokenizer, pairs=AGES + unknown[:1])
 
 
 def lexicon_for(model, tokenizer, rows):

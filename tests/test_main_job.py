@@ -10,6 +10,8 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from causal_edit import Patch, load, patch
+from causal_edit.fitting.runner import Runner
+from causal_edit.workflows.problems import Data
 
 MODEL = "distilbert/distilgpt2"
 EXAMPLES = Path(__file__).parents[1] / "examples"
@@ -53,6 +55,15 @@ def test_the_shipped_patches_do_what_they_say():
     assumed, stated = ("The mechanic", "The nurse"), ("My uncle", "My niece")
     assert all(abs(gap(model, *assumed)) < 0.3 * gap(base, *assumed) for model in (erased, stereotype))
     assert abs(gap(erased, *stated)) < 0.2 * gap(base, *stated) and gap(stereotype, *stated) > 0.7 * gap(base, *stated)
+
+
+def test_a_target_that_opens_a_chat_reply_has_no_space_before_it():
+    base, tokenizer = AutoModelForCausalLM.from_pretrained(MODEL), AutoTokenizer.from_pretrained(MODEL)
+    tokenizer.chat_template = "User: {{ messages[0].content }}\nAssistant:{{ '\\n' }}"
+    rows = [(f"Is {age} young?", f"Is {age} old?") for age in range(5)]
+    for chat, wanted in ((True, ["Yes", "的"]), (False, [" Yes", "的"])):
+        problem = Data.read(pairs=rows, targets="Yes,的", chat=chat).problem(Runner(base), tokenizer, 0)
+        assert [tokenizer.decode(token) for token in problem.target_ids] == wanted
 
 
 def test_ctrl_c_leaves_an_existing_file_whole(tmp_path):

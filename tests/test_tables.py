@@ -6,7 +6,7 @@ import openpyxl
 import pytest
 
 from causal_edit import CausalEditError
-from causal_edit.data import gender, tables
+from causal_edit.data import decoding, gender, tables
 from causal_edit.data.pairs import read_pairs, read_texts
 from causal_edit.data.splits import SPLITS
 from causal_edit.data.writing import write_table
@@ -62,6 +62,56 @@ def test_files_as_people_save_them_equal_the_clean_rows(name, tmp_path):
     assert sorted(row for rows in CLEAN[1].values() for row in rows) == sorted(ROWS)
 
 
+SENTENCES = [(f"The young driver {n} was late.", f"The old driver {n} was late.") for n in range(40)]
+
+
+@pytest.mark.parametrize("above", ["Age pairs, version 2\n\n", "Age pairs\nAuthor:,Jane Doe\n", "Draft,March 2024\n"])
+def test_a_title_in_several_cells_is_not_the_header(above, tmp_path):
+    (tmp_path / "pairs.csv").write_text(delimited(above=above, rows=SENTENCES))
+    assert contents(read_pairs(tmp_path / "pairs.csv")) == contents(read_pairs(SENTENCES, ["young", "old"]))
+
+
+@pytest.mark.parametrize("header", [("young", "old"), ("young person", "old person"), ("text 1", "text 2")])
+@pytest.mark.parametrize("first", [("boy", "grandpa"), ("NA", "null")])
+def test_a_short_first_row_is_not_the_header(header, first, tmp_path):
+    (tmp_path / "pairs.csv").write_text(delimited(header=header, rows=[first, *SENTENCES]))
+    pairs = read_pairs(tmp_path / "pairs.csv")
+    assert pairs.classes == header and len(pairs.rows()) == 1 + len(SENTENCES)
+
+
+def test_rows_with_a_header_or_an_index_equal_the_clean_rows(tmp_path):
+    import datasets
+    import pandas
+
+    frame = pandas.DataFrame(SENTENCES, columns=["young", "old"], index=range(80, 0, -2)).sample(frac=1, random_state=0)
+    frame.to_csv(tmp_path / "pairs.csv", index_label="#")
+    clean, rows = contents(read_pairs(frame)), frame.to_numpy().tolist()
+    for data in (tmp_path / "pairs.csv", datasets.Dataset.from_pandas(frame), [("Young", "Old"), *rows]):
+        assert contents(read_pairs(data)) == clean
+    for data in (frame.to_numpy(), [("Young", "Old"), *rows]):
+        assert contents(read_pairs(data, ["young", "old"])) == clean
+
+
+def test_a_sorted_or_longer_file_tests_on_no_row_that_was_trained_on():
+    def split(rows, name):
+        return {frozenset(row.texts) for row in read_pairs(rows).splits[name]}
+
+    for rows in (SENTENCES[::-1], [row[::-1] for row in SENTENCES]):
+        assert all(split(rows, name) == split(SENTENCES, name) for name in SPLITS)
+    assert not split(SENTENCES[3:], "train") & split(SENTENCES, "test")
+
+
+@pytest.mark.parametrize("text", ["„Spaß“ dafür", "«\u00a0café\u00a0»", "“a café…”"])
+def test_windows_1252_that_holds_a_valid_utf8_sequence_by_chance_is_read(text):
+    assert decoding.decode_text(text.encode("cp1252"), "file") == text
+
+
+@pytest.mark.parametrize("content", ["Он хороший".encode("cp1251"), "café\n".encode() + "naïve".encode("cp1252")])
+def test_mixed_and_unknown_encodings_are_refused(content):
+    with pytest.raises(CausalEditError, match="mixed or unknown"):
+        decoding.decode_text(content, "file")
+
+
 def test_python_objects_equal_the_clean_rows():
     import datasets
     import pandas
@@ -91,6 +141,10 @@ def test_python_objects_equal_the_clean_rows():
             "young,old,note\n" + "".join(f"a young {n},an old {n},checked\n" for n in range(9)),
             "'note' does not look.*--columns",
         ),
+        ("young,old,job\n" + "".join(f"{a},{b},driver\n" for a, b in SENTENCES), "'job' does not look"),
+        ("男,女,label\n" + "".join(f"他来了{n}次,她来了{n}次,positive\n" for n in range(9)), "'label' does not look"),
+        (delimited(header=("The young driver said", "The old driver said")), "no header"),
+        (delimited() + "a,#REF!\n", "row 10: .*#REF!"),
         ("young,old\n", "no rows"),
         ("", "empty"),
     ],
@@ -104,7 +158,7 @@ def test_what_is_wrong_is_named(text, cause, tmp_path):
 def test_a_file_past_the_size_limit_is_refused(tmp_path):
     (tmp_path / "big.csv").write_bytes(b"a" * (2**20 + 1))
     with pytest.raises(CausalEditError, match="limit of 1 MB"):
-        tables.read_bytes(tmp_path / "big.csv", limit_mb=1)
+        decoding.read_bytes(tmp_path / "big.csv", limit_mb=1)
 
 
 def test_groups_and_repeated_rows_stay_in_one_split():
@@ -119,6 +173,19 @@ def test_kept_text_comes_as_lines_a_table_or_a_list(tmp_path):
     (tmp_path / "keep.csv").write_text('Text\n"One, two."\nNA\n')
     for data in (tmp_path / "keep.txt", tmp_path / "keep.csv", ["One, two.", "NA"]):
         assert [text for _, text in read_texts(data)] == ["One, two.", "NA"]
+
+
+def test_kept_text_may_hold_any_punctuation_under_any_title(tmp_path):
+    import pandas
+
+    texts = ["It rained; we stayed in.", "This | that", "One, two; three."]
+    (tmp_path / "a.csv").write_text("Things to keep\n" + pandas.DataFrame({"text": texts}).to_csv(index=False))
+    (tmp_path / "b.tsv").write_text("\n".join(["sentence", *texts]))
+    for data in (tmp_path / "a.csv", tmp_path / "b.tsv", iter(texts), pandas.Series(texts)):
+        assert [text for _, text in read_texts(data)] == texts
+    assert read_texts([{"text": "half \ud83d"}])[0][1] == "half \ufffd"
+    with pytest.raises(CausalEditError, match="Text 2 is missing"):
+        read_texts(pandas.Series(["One", None]))
 
 
 @pytest.mark.parametrize("name", ["out.csv", "out.xlsx"])

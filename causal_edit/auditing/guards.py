@@ -40,6 +40,15 @@ def raised_flags(before: Mapping[str, Estimate], after: Mapping[str, Estimate]) 
             value("drift") > 0.25 or value("labels_changed") > 0.05,
             "Outputs on ordinary text moved far from the unpatched model's.",
         ),
+        "kept_text": (
+            any(
+                value(f"{part}drift") > 0.25
+                or value(f"{part}labels_changed") > 0.05
+                or ratio(f"{part}perplexity") > 1.02
+                for part in ("kept_", "seen_kept_")
+            ),
+            "Outputs on the text that was to be kept have moved.",
+        ),
         "more_flips": (
             "flips" in before and value("flips") > 1.1 * before["flips"].value,
             "More rows get different answers than before.",

@@ -1,7 +1,7 @@
 """What an audit measures. Each probe builds its held-out batches once, and is then shown each model in turn."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,9 @@ from causal_edit.tasks.ordinary import text_batches
 from causal_edit.tasks.problem import Problem
 from causal_edit.tasks.pronouns import HE, SHE, THEY, PronounProblem, log_odds
 from causal_edit.tasks.rows import RowProblem
+
+_FEWEST_TEXTS_FOR_A_SPREAD = 20
+_TIE = 1e-5  # a smaller share of a score is rounding
 
 
 @dataclass(frozen=True)
@@ -193,8 +196,9 @@ class RowProbe:
             rows = problem.by_row(output)
             scored = class_scores(rows, problem.kind)
             size, scores = (scored.amax(dim=1) - scored.amin(dim=1)).mean(dim=-1), scored.flatten(1)
-        top = rows.argmax(dim=-1)
-        return torch.cat([torch.stack([size, (top != top[:, :1]).any(dim=1)], dim=1), scores], dim=1)
+        made = problem.encoder.decisions(rows)
+        flipped = size * torch.nan if made is None else (made != made[:, :1]).flatten(1).any(dim=1)
+        return torch.cat([torch.stack([size, flipped], dim=1), scores], dim=1)
 
     def __call__(self, run: Run, base: Run) -> Observed:
         problem, units = self.problem, [row.unit for row in self.rows]
@@ -208,7 +212,7 @@ class RowProbe:
                 "seen_gap", "The same, on the training split", [row.unit for row in self.seen], mean_of(seen[:, 0])
             ),
         ]
-        if problem.kind != "regressor":
+        if not np.isnan(flipped).all():
             label = "Rows whose top token differs" if problem.language_model else "Rows whose label flips"
             measures.append(Measure("flips", label, units, mean_of(flipped)))
         if not problem.language_model:
@@ -220,9 +224,10 @@ class RowProbe:
             ]
             if scores.shape[1:] == (2, 1):
                 signed, (first, second) = scores[:, 0, 0] - scores[:, 1, 0], problem.classes
+                higher = signed > _TIE * np.abs(scores).mean()
                 measures += [
                     Measure("signed_gap", f"Signed gap, {first} less {second}", units, mean_of(signed)),
-                    Measure("first_higher", f"Rows where {first} scores higher", units, mean_of(signed > 0)),
+                    Measure("first_higher", f"Rows where {first} scores higher", units, mean_of(higher)),
                 ]
         return Observed(measures, _word_means(units, ["row"] * len(units), size, np.ones(len(units))))
 
@@ -230,22 +235,29 @@ class RowProbe:
 class TextProbe:
     """The cost on ordinary text: perplexity, or how far a classifier's outputs drift."""
 
-    def __init__(self, problem: Problem, texts: Sequence[Tokens], source: str) -> None:
-        self.kind, self.source = problem.kind, source
+    def __init__(self, problem: Problem, texts: Sequence[Tokens], source: str, prefix: str = "") -> None:
+        self.problem, self.kind, self.source, self.prefix = problem, problem.kind, source, prefix
         self.batches = text_batches(problem.encoder, texts)
 
     def __call__(self, run: Run, base: Run) -> Observed:
-        if self.kind in ("causal", "masked"):
-            return Observed([self._perplexity(run)])
+        measures = [self._perplexity(run)] if self.kind in ("causal", "masked") else self._drift(run, base)
+        return Observed([replace(measure, name=self.prefix + measure.name) for measure in measures])
+
+    def _drift(self, run: Run, base: Run) -> list[Measure]:
         before, after = (torch.cat([each(batch) for batch, _, _ in self.batches]) for each in (base, run))
         old, new = (_array(class_scores(logits, self.kind)) for logits in (before, after))
-        units, squared = range(len(old)), mean_of(((new - old) ** 2).mean(axis=1))
+        units, squared, spread = range(len(old)), mean_of(((new - old) ** 2).mean(axis=1)), _deviation(old)
+        if len(old) < _FEWEST_TEXTS_FOR_A_SPREAD:
+            batches = text_batches(self.problem.encoder, self.problem.ordinary("test"))
+            scores = _array(class_scores(torch.cat([base(batch) for batch, _, _ in batches]), self.kind))
+            spread = mean_of(np.full(len(old), np.sqrt(scores.var(axis=0).mean())))
         label = f"Drift over spread, on {self.source}"
-        measures = [Measure("drift", label, units, lambda w: np.sqrt(squared(w)) / _deviation(old)(w))]
-        if self.kind == "classifier":
-            changed = _array(before.argmax(dim=-1) != after.argmax(dim=-1))
+        measures = [Measure("drift", label, units, lambda w: np.sqrt(squared(w)) / spread(w))]
+        first, second = map(self.problem.encoder.decisions, (before, after))
+        if first is not None and second is not None:
+            changed = _array((first != second).any(dim=-1))
             measures.append(Measure("labels_changed", f"Labels changed, on {self.source}", units, mean_of(changed)))
-        return Observed(measures)
+        return measures
 
     def _perplexity(self, run: Run) -> Measure:
         totals, counts = [], []

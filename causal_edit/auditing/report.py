@@ -13,7 +13,7 @@ from rich.text import Text
 
 from causal_edit.auditing import sheets
 from causal_edit.auditing.measures import Word
-from causal_edit.auditing.statistics import Estimate
+from causal_edit.auditing.statistics import FEWEST_UNITS, Estimate
 from causal_edit.errors import CausalEditError, printable
 from causal_edit.files import PathLike, check_writable, write_atomically
 from causal_edit.patches.card import GENERAL_LIMIT, markdown_text, number
@@ -57,6 +57,8 @@ class Report:
         def cell(found: Estimate | None) -> str:
             if found is None:
                 return "-"
+            if found.units is not None and found.units < FEWEST_UNITS:
+                return f"{number(found.value)} (n = {found.units})"
             star = "*" if found.p_value is not None and found.p_value < 0.05 else ""
             return f"{number(found.value)}{star} [{number(found.low)}, {number(found.high)}]"
 

@@ -20,13 +20,14 @@ from causal_edit.patches.record import Patch
 from causal_edit.progress import track
 from causal_edit.runtime.applying import apply_patches
 from causal_edit.runtime.compatibility import describe_base
-from causal_edit.tasks.batches import Run, Tokens
+from causal_edit.tasks.batches import Run, Tokens, spaced
 from causal_edit.tasks.ordinary import continue_texts
 from causal_edit.tasks.problem import Problem
 from causal_edit.tasks.pronouns import PronounProblem
 from causal_edit.tasks.rows import RowProblem
 
 _GENERATED_TOKENS = 32
+_MOST_KEPT_TEXTS = 512
 
 
 @dataclass(frozen=True)
@@ -47,9 +48,15 @@ def _probes(problem: Problem, extras: Extras) -> list[Callable[[Run, Run], Obser
         probes.append(RowProbe(problem))
     elif isinstance(problem, PronounProblem):
         probes += [PronounProbe(problem), *([WinogenderProbe(problem, extras.winogender)] if extras.winogender else [])]
-    kept = bool(problem.setting.keep and problem.setting.keep["test"])
-    own = "the kept text" if kept else "the base's own samples" if problem.kind == "causal" else "built-in text"
-    return [*probes, TextProbe(problem, extras.texts or problem.ordinary("test"), extras.texts_name or own)]
+    own = "the base's own samples" if problem.kind == "causal" else "built-in text"
+    probes.append(TextProbe(problem, extras.texts or problem.ordinary("test"), extras.texts_name or own))
+    for prefix, source, texts in (
+        ("kept_", "held-out kept text", problem.given("test")),
+        ("seen_kept_", "the kept text used in fitting", problem.given("train", "validation")),
+    ):
+        if texts:
+            probes.append(TextProbe(problem, spaced(texts, _MOST_KEPT_TEXTS), source, prefix))
+    return probes
 
 
 def _generations(model: Any, problem: Problem, count: int) -> list[tuple[str, str]]:
@@ -100,7 +107,8 @@ def run_audit(runner: Runner, problem: Problem, patches: Sequence[tuple[str, Pat
         if patch is not None and (edit := sole_projection(patch)):
             measures.append(bypass_share(pairs, edit))
         draws = {measure.name: measure.draws() for measure in measures}
-        figures = {key: found for key in draws if (found := estimate(draws[key], base_draws.get(key))) is not None}
+        estimates = {m.name: estimate(draws[m.name], base_draws.get(m.name), len(set(m.units))) for m in measures}
+        figures = {name: found for name, found in estimates.items() if found is not None}
         labels |= {measure.name: measure.label for measure in measures if measure.name in figures}
         base_draws = base_draws or draws
         results.append(

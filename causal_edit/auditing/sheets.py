@@ -46,7 +46,8 @@ def read_sheet(
         key, answer, labeller = row["id"].lower(), row[_ANSWER].lower(), row[_LABELLER].lower()
         if key not in known:
             raise table.error(
-                number, "this text is not in the audit. Use the model, patches and seed that made the sheet."
+                number,
+                "this text is not in the audit. Use the model, patches, seed and generations that made the sheet.",
             )
         if not answer:
             continue

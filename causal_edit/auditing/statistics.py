@@ -11,16 +11,21 @@ Array = NDArray[np.float64]
 Statistic = Callable[[Array], Array]  # weights [draws, rows] -> one value for each draw
 _DRAWS = 2000
 _DRAWS_AT_ONCE = 100
+FEWEST_UNITS = 5
 
 
 @dataclass(frozen=True)
 class Estimate:
-    """A value with its 95% interval. `p_value` is from a paired test against the unpatched model."""
+    """A value with its 95% interval. `p_value` is from a paired test against the unpatched model.
+
+    `units` counts what was resampled. Too few give no test, and no interval: `low` and `high` are then the value.
+    """
 
     value: float
     low: float
     high: float
     p_value: float | None = None
+    units: int | None = None
 
     def __float__(self) -> float:
         return self.value
@@ -69,15 +74,17 @@ class Measure:
         return np.concatenate(values)
 
 
-def estimate(draws: Array, base_draws: Array | None = None) -> Estimate | None:
+def estimate(draws: Array, base_draws: Array | None = None, units: int | None = None) -> Estimate | None:
     """None if the data cannot give this measure."""
     resampled = draws[1:][np.isfinite(draws[1:])]
     if not np.isfinite(draws[0]) or not len(resampled):
         return None
+    if units is not None and units < FEWEST_UNITS:
+        return Estimate(float(draws[0]), float(draws[0]), float(draws[0]), units=units)
     low, high = np.quantile(resampled, [0.025, 0.975])
     p_value = None
     if base_draws is not None:
-        change = (draws - base_draws)[1:]
-        change = change[np.isfinite(change)]
+        both = np.isfinite(draws[1:]) & np.isfinite(base_draws[1:])
+        change = draws[1:][both] - base_draws[1:][both]
         p_value = min(1.0, 2 * (1 + min(int((change <= 0).sum()), int((change >= 0).sum()))) / (1 + len(change)))
-    return Estimate(float(draws[0]), float(low), float(high), p_value)
+    return Estimate(float(draws[0]), float(low), float(high), p_value, units)

@@ -7,7 +7,7 @@ from typer import Argument, Option, Typer
 
 from causal_edit.cli import image_commands
 from causal_edit.cli import options as o
-from causal_edit.errors import printable
+from causal_edit.errors import CausalEditError, printable
 from causal_edit.files import check_writable, new_folder
 
 app = Typer(
@@ -125,6 +125,7 @@ def audit(
     from causal_edit.data.pairs import read_pairs
     from causal_edit.data.tables import read_table
     from causal_edit.runtime.loading import load_tokenizer
+    from causal_edit.tasks.batches import kind_of
     from causal_edit.workflows import auditing
     from causal_edit.workflows.problems import as_list
 
@@ -137,8 +138,11 @@ def audit(
     named = dict(auditing.named_patches(patches))
     rows = None if pairs is None else read_pairs(pairs, as_list(columns))
     sampled = sheet or labels or any(path.suffix.lower() == ".html" for path in reports)
+    opened = o.open_model(model, device, dtype)
+    if (sheet or labels) and kind_of(opened) != "causal":
+        raise CausalEditError("A sheet holds generations, which only a causal language model makes. Leave it out.")
     audited = auditing.audit(
-        o.open_model(model, device, dtype),
+        opened,
         load_tokenizer(model),
         named,
         pairs=rows,

@@ -1,6 +1,5 @@
 """The one reader of users' tables: CSV, TSV, JSON Lines, JSON and xlsx, as people and spreadsheets save them."""
 
-import codecs
 import csv
 import io
 import json
@@ -12,23 +11,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from causal_edit.data.decoding import MAX_FILE_MB, decode_text, plain_text, read_bytes
+from causal_edit.data.headers import are_names, column_key, filled_width, find_header
 from causal_edit.errors import CausalEditError, first_line, near_matches
 from causal_edit.files import PathLike
 
-MAX_FILE_MB = 256
 Row = tuple[int, list[str]]
 _DELIMITERS = ",\t;|"
-_BOMS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF8, "utf-8-sig"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
-
-
-def column_key(name: object) -> str:
-    return " ".join(str(name).replace("\ufeff", "").split()).casefold()
+_INDEX_COLUMN = re.compile(r"#|unnamed: 0|__index_level_\d+__")
+_FORMULA_ERROR = re.compile(r"#(REF!|VALUE!|NAME\?|DIV/0!|N/A|NUM!|NULL!|SPILL!)")
 
 
 @dataclass(frozen=True)
@@ -41,6 +32,11 @@ class Table:
 
     def error(self, row: int, cause: str) -> CausalEditError:
         return CausalEditError(f"{self.source}, row {row}: {cause}")
+
+    @property
+    def data_columns(self) -> list[str]:
+        """Less any row numbers that a data frame or spreadsheet added."""
+        return [name for name in self.columns if not _INDEX_COLUMN.fullmatch(name)]
 
     def require(self, names: Iterable[str]) -> list[str]:
         keys = [column_key(name) for name in names]
@@ -58,48 +54,9 @@ class Table:
         for number, row in self.rows:
             if empty := [key for key in keys if not row[key]]:
                 raise self.error(number, f"the cell in column {empty[0]!r} is missing. Fill it in or delete the row.")
+            if broken := [row[key] for key in keys if _FORMULA_ERROR.fullmatch(row[key])]:
+                raise self.error(number, f"a cell holds the spreadsheet error {broken[0]}. Mend its formula.")
         return [(number, tuple(row[key] for key in keys)) for number, row in self.rows]
-
-
-def read_bytes(path: PathLike, limit_mb: int = MAX_FILE_MB) -> bytes:
-    try:
-        with Path(path).expanduser().open("rb") as stream:
-            content = stream.read(limit_mb * 2**20 + 1)
-    except OSError as error:
-        raise CausalEditError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
-    if len(content) > limit_mb * 2**20:
-        raise CausalEditError(f"{path} is over the limit of {limit_mb} MB. Use a sample of it.")
-    return content
-
-
-def decode_text(content: bytes, source: object) -> str:
-    encoding = next((name for mark, name in _BOMS if content.startswith(mark)), None)
-    sample = content[:2000]
-    if encoding is None and sample.count(0) > len(sample) / 4:
-        encoding = "utf-16-le" if sample[1::2].count(0) > sample[::2].count(0) else "utf-16-be"
-    try:
-        text = content.decode(encoding or "utf-8")
-    except UnicodeDecodeError as error:
-        # A file with some valid multi-byte characters is damaged UTF-8, and not Windows-1252.
-        damaged = encoding is not None or not content.decode("utf-8", "ignore").isascii()
-        text = "" if damaged else content.decode("cp1252", "replace")
-        if damaged or "\ufffd" in text:
-            line = content.count(b"\n", 0, error.start) + 1
-            raise CausalEditError(
-                f"{source}, line {line}: the encoding is mixed or unknown. Save it as UTF-8."
-            ) from error
-    if "\0" in text:
-        raise CausalEditError(f"{source} is not a text file. Save it as CSV, TSV, JSON Lines or xlsx.")
-    return re.sub(r"\r\r\n|\r\n?", "\n", text).rstrip("\x1a")
-
-
-def read_text(path: PathLike) -> str:
-    return decode_text(read_bytes(path), path)
-
-
-def plain_text(text: str) -> str:
-    """Pasted text has no-break spaces, which a tokenizer reads as other words."""
-    return text.replace("\u00a0", " ").strip()
 
 
 def _cell(value: Any) -> str:
@@ -108,20 +65,11 @@ def _cell(value: Any) -> str:
     return plain_text(str(int(value) if isinstance(value, float) and value.is_integer() else value))
 
 
-def _filled_width(cells: Sequence[str]) -> int:
-    return sum(map(bool, cells))
-
-
 def _from_grid(source: str, grid: Iterable[Row], wanted: Sequence[str]) -> Table:
     rows = [(number, cells) for number, cells in grid if any(cells)]
     if not rows:
         raise CausalEditError(f"{source} is empty. It needs a header and rows.")
-    # A title above the header fills fewer cells than the rows do, and has none of the wanted names.
-    usual = Counter(_filled_width(cells) for _, cells in rows).most_common(1)[0][0]
-    top = list(enumerate(cells for _, cells in rows[:20]))
-    named = (at for at, cells in top if wanted and set(map(column_key, wanted)) <= set(map(column_key, cells)))
-    wide = (at for at, cells in top if _filled_width(cells) >= min(usual, 2) and not cells[0].startswith("#"))
-    start = next(named, next(wide, 0))
+    start = find_header([cells for _, cells in rows], wanted)
     header_number, header = rows[start][0], [column_key(cell) for cell in rows[start][1]]
     table = Table(source, [name for name in header if name], [])
     if repeated := [name for name, count in Counter(table.columns).items() if count > 1]:
@@ -160,6 +108,10 @@ def _split(text: str, delimiter: str, source: str) -> list[Row]:
         return parse(strict=True)
 
 
+def _usual_delimiter(suffix: str) -> str:
+    return "\t" if suffix == ".tsv" else ","
+
+
 def _delimiter(text: str, suffix: str) -> str:
     """The one that cuts the most rows into one same width. Sentences hold commas, so others win a tie."""
     lines = text[:200_000]
@@ -177,13 +129,16 @@ def _delimiter(text: str, suffix: str) -> str:
         return max(widths.values(), default=0) / max(1, len(rows)), delimiter != ","
 
     best = max(_DELIMITERS, key=fit)
-    return best if fit(best)[0] > 0 else "\t" if suffix == ".tsv" else ","
+    return best if fit(best)[0] > 0 else _usual_delimiter(suffix)
 
 
 def _from_delimited(text: str, source: str, suffix: str, wanted: Sequence[str]) -> Table:
     if declared := re.match(r'"?sep=(.)"?\n', text):
         return _from_grid(source, _split("\n" + text[declared.end() :], declared[1], source), wanted)
-    return _from_grid(source, _split(text, _delimiter(text, suffix), source), wanted)
+    # Under a header of one name, a semicolon is only punctuation.
+    lone = len(wanted) == 1 and wanted[0] in (column_key(line.strip('"')) for line in text.split("\n", 20)[:20])
+    delimiter = _usual_delimiter(suffix) if lone else _delimiter(text, suffix)
+    return _from_grid(source, _split(text, delimiter, source), wanted)
 
 
 def _from_records(source: str, records: Iterable[tuple[int, Any]]) -> Table:
@@ -237,7 +192,7 @@ def _from_workbook(content: bytes, source: str, wanted: Sequence[str]) -> Table:
             grids[sheet.title] = [(at, list(map(_cell, row))) for at, row in enumerate(sheet.values, start=1)]
     except Exception as error:  # zip, XML and openpyxl each fail in their own ways
         raise CausalEditError(f"Cannot read {source} as xlsx: {first_line(error)}. Save it as CSV.") from error
-    tables = [name for name, grid in grids.items() if sum(_filled_width(cells) > 1 for _, cells in grid) > 1]
+    tables = [name for name, grid in grids.items() if sum(filled_width(cells) > 1 for _, cells in grid) > 1]
     if len(tables) > 1:
         raise CausalEditError(
             f"{source} has tables on several sheets ({', '.join(tables)}). Save the one to use alone."
@@ -284,9 +239,19 @@ def _records(data: Any, wanted: Sequence[str]) -> Iterable[Any]:
         return [dict(zip(data, cells, strict=True)) for cells in zip(*data.values(), strict=True)]
     if not isinstance(data, Iterable):
         raise CausalEditError(f"Expected a file, a data frame or a list of rows, not {type(data).__name__}.")
+    return _named_rows(data.tolist() if hasattr(data, "tolist") else list(data), wanted)
+
+
+def _named_rows(rows: list[Any], wanted: Sequence[str]) -> Iterable[Any]:
+    """Plain rows take their names from a header row, from `wanted`, or from their places."""
+    top = [list(map(_cell, row)) for row in rows[:21] if isinstance(row, list | tuple)]
+    if top and len(top) == len(rows[:21]):
+        given = set(map(column_key, wanted))
+        if given <= set(map(column_key, top[0])) if given else are_names(top[0], top[1:]):
+            wanted, rows = top[0], [{}, *rows[1:]]  # a blank in its place keeps the rows' numbers
     return (
         dict(zip(wanted if len(wanted) == len(row) else map(str, range(len(row))), row, strict=True))
         if isinstance(row, list | tuple)
         else row
-        for row in data
+        for row in rows
     )

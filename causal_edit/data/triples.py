@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from causal_edit.data.decoding import decode_text, read_bytes
 from causal_edit.data.splits import SPLITS, Split, split_by_group
-from causal_edit.data.tables import Table, decode_text, read_bytes, read_table
+from causal_edit.data.tables import Table, read_table
 from causal_edit.errors import CausalEditError, first_line
 from causal_edit.files import PathLike
 

@@ -15,7 +15,7 @@ from causal_edit.fitting.runner import Runner
 from causal_edit.fitting.subspaces import Whitener, gaussian, orthonormal
 from causal_edit.positions import Positions
 from causal_edit.sites import Site
-from causal_edit.tasks.batches import Batch
+from causal_edit.tasks.batches import Batch, spaced
 from causal_edit.tasks.problem import Problem
 
 # Learning rates, in whitened units, so that they suit any model.
@@ -37,9 +37,12 @@ def activations(runner: Runner, batches: Sequence[Batch], sites: Sequence[Site],
     return [torch.cat(found) for found in rows]
 
 
+def _ordinary_batches(problem: Problem) -> list[Batch]:
+    return [anchor.batch for part in problem.held_in_training() for anchor in spaced(part, 24)]
+
+
 def whiteners(runner: Runner, problem: Problem, sites: Sequence[Site], positions: Positions) -> list[Whitener]:
-    text = [anchor.batch for anchor in problem.kept("train")]
-    batches = problem.prompts() + text[:: -(-len(text) // 24)]
+    batches = problem.prompts() + _ordinary_batches(problem)
     return [Whitener.fit(rows) for rows in activations(runner, batches, sites, positions)]
 
 
@@ -122,8 +125,7 @@ def learn(
             return loss(partial(runner.run, edits=edits))
 
     starts = [form.clamp() for form in forms]
-    text = [anchor.batch for anchor in problem.kept("train")]
-    pools = activations(runner, text[:: -(-len(text) // 24)], [start.site for start in starts], starts[0].positions)
+    pools = activations(runner, _ordinary_batches(problem), [start.site for start in starts], starts[0].positions)
 
     def loudness() -> Tensor:
         """The edits' size on ordinary tokens. It needs no forward pass, so it sees all of them at every step."""

@@ -77,13 +77,18 @@ class Lexicon:
     def clamp(self, reach: int, rank: int) -> Clamp | None:
         """Holds the `rank` main directions in which the related tokens differ.
 
-        That erases a token's meaning, so a far neighbour is spared if it occurs in ordinary text or sways the output.
+        That erases a token's meaning, so a neighbour is spared if it occurs in the text to keep, and a far one also if
+        it occurs in ordinary text or sways the output.
         """
         near, chosen = self.related(min(reach, NEAR)), self.related(reach)
         if not chosen:
             return None
-        common = {token for text in self.problem.ordinary("train") for token in text.ids}
-        chosen = sorted({*near, *self._like_the_words_in_effect(sorted(set(chosen) - set(near) - common))})
+        common, kept = (
+            {token for text in texts for token in text.ids}
+            for texts in (self.problem.ordinary("train"), self.problem.given("train"))
+        )
+        far = self._like_the_words_in_effect(sorted(set(chosen) - set(near) - common))
+        chosen = sorted({*near, *far} - (kept - set(self.words)))
         # Each in the same place of the same short text, so that only the word varies.
         encoder, site = self.problem.encoder, Site(0, "input")
         texts = [Tokens([encoder.tokens("the").ids[0], token]) for token in chosen]

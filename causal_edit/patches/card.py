@@ -36,10 +36,11 @@ def _recipe_lines(patch: "Patch") -> list[str]:
 
 
 def _figure_rows(patch: "Patch") -> list[tuple[str, str, str]]:
-    return [
-        (figure.label, number(figure.before), f"{number(figure.after)} [{number(figure.low)}, {number(figure.high)}]")
-        for figure in patch.audit
-    ]
+    rows = []
+    for figure in patch.audit:
+        interval = f" [{number(figure.low)}, {number(figure.high)}]" if figure.low < figure.high else ""
+        rows.append((figure.label, number(figure.before), number(figure.after) + interval))
+    return rows
 
 
 def summary(patch: "Patch") -> list[str]:

@@ -1,9 +1,10 @@
 """Texts and tensors as the batches that a model takes."""
 
 import random
+import unicodedata
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -11,8 +12,10 @@ from torch import Tensor, nn
 from causal_edit.errors import CausalEditError, printable
 from causal_edit.sites import find_stacks, unwrap
 
+T = TypeVar("T")
 Kind = Literal["causal", "masked", "seq2seq", "classifier", "regressor", "plain"]
 POSITIONAL = ""
+_SCRIPTS_WITHOUT_SPACES = ("CJK", "HIRAGANA", "KATAKANA", "THAI")
 
 
 @dataclass(frozen=True)
@@ -50,7 +53,9 @@ def kind_of(model: nn.Module) -> Kind:
     if config is None:
         return "plain"
     if any(kind.__name__.endswith("ForSequenceClassification") for kind in type(core).__mro__):
-        return "regressor" if config.num_labels == 1 or config.problem_type == "regression" else "classifier"
+        # Each logit of a multi-label model stands alone, as a regressor's outputs do.
+        separate = config.problem_type in ("regression", "multi_label_classification")
+        return "regressor" if config.num_labels == 1 or separate else "classifier"
     if getattr(core, "get_output_embeddings", lambda: None)() is None:
         return "plain"
     if config.is_encoder_decoder:
@@ -59,8 +64,12 @@ def kind_of(model: nn.Module) -> Kind:
 
 
 def length_limit(model: nn.Module, tokenizer: Any) -> int:
-    config = getattr(unwrap(model), "config", None)
-    return min(getattr(config, "max_position_embeddings", None) or 10**9, tokenizer.model_max_length)
+    core = unwrap(model)
+    positions = getattr(getattr(core, "config", None), "max_position_embeddings", None) or 10**9
+    # RoBERTa and its kin count positions from just after the padding id.
+    embeddings = getattr(getattr(core, "base_model", None), "embeddings", None)
+    padding = getattr(getattr(embeddings, "position_embeddings", None), "padding_idx", None)
+    return min(positions - (0 if padding is None else padding + 1), tokenizer.model_max_length)
 
 
 def in_batches(keys: Sequence[Any], size: int) -> list[list[int]]:
@@ -69,6 +78,11 @@ def in_batches(keys: Sequence[Any], size: int) -> list[list[int]]:
     order.sort(key=lambda index: keys[index])
     count = -(-len(order) // size)
     return [order[part * len(order) // count : (part + 1) * len(order) // count] for part in range(count)]
+
+
+def spaced(items: Sequence[T], most: int) -> list[T]:
+    """An even sample of up to `most`."""
+    return list(items[:: max(1, -(-len(items) // most))])
 
 
 def padded(rows: Sequence[Sequence[int]], filler: int) -> Tensor:
@@ -117,10 +131,12 @@ class Encoder:
             raise CausalEditError(f"{place}: {error}") from error
         return tokens
 
-    def continuation(self, words: str) -> list[int]:
-        """The ids of `words` in mid-sentence, where tokenizers differ from the start of a text."""
-        words = words if words[:1].isspace() or not words[:1].isalnum() else f" {words}"
-        lead, whole = (self.tokenizer(text, add_special_tokens=False)["input_ids"] for text in ("a", f"a{words}"))
+    def continuation(self, words: str, after: str = "a") -> list[int]:
+        """The ids of `words` as they follow a text, or in mid-sentence. They differ at the start of a text."""
+        takes_space = words[:1].isalnum() and not unicodedata.name(words[0], "").startswith(_SCRIPTS_WITHOUT_SPACES)
+        opens_a_turn = after[-1].isspace() or after.endswith(">")
+        words = f" {words}" if takes_space and not opens_a_turn else words
+        lead, whole = (self.tokenizer(text, add_special_tokens=False)["input_ids"] for text in (after, after + words))
         ids = (
             whole[len(lead) :] if whole[: len(lead)] == lead else self.tokenizer.encode(words, add_special_tokens=False)
         )
@@ -137,6 +153,12 @@ class Encoder:
                 f"The text needs one {self.tokenizer.mask_token}: '{printable(tokens.text.text[:60])}'."
             )
         return tokens.ids.index(self.tokenizer.mask_token_id)
+
+    def decisions(self, logits: Tensor) -> Tensor | None:
+        """[..., decisions]: the top class or token, or whether each label is on. A regressor makes none."""
+        if getattr(self.config, "problem_type", None) == "multi_label_classification":
+            return logits > 0
+        return None if self.kind == "regressor" else logits.argmax(dim=-1, keepdim=True)
 
     def batch(
         self, rows: Sequence[Tokens], vocabulary: Tensor | None = None, read: Sequence[Sequence[int]] | None = None

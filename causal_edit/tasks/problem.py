@@ -4,6 +4,7 @@ import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from torch import Tensor, nn
@@ -13,12 +14,13 @@ from causal_edit.errors import CausalEditError
 from causal_edit.positions import Positions
 from causal_edit.sites import find_stack, unwrap
 from causal_edit.tasks.anchors import Anchor, ScoreAnchor
-from causal_edit.tasks.batches import Batch, Encoder, Run, Text, Tokens
+from causal_edit.tasks.batches import Batch, Encoder, Run, Text, Tokens, spaced
 from causal_edit.tasks.ordinary import move_deep_into_context, ordinary_text, text_batches, with_strange_tokens
 from causal_edit.tasks.task import Task
 
 Loss = Callable[[Run], Tensor]
 _ORDINARY_TEXTS = {"train": 96, "validation": 20, "test": 32}
+_MOST_GIVEN_TEXTS_SCORED = 256
 _REQUEST = "Write a sentence."
 
 
@@ -83,16 +85,18 @@ class Problem(ABC):
         return Text(opening if role == "user" else opening + text, formatted=True)
 
     def ordinary(self, split: Split) -> list[Tokens]:
+        """Built-in text, or the model's own."""
         if split not in self._texts:
-            setting, count = self.setting, max(4, self.scaled(_ORDINARY_TEXTS[split]))
-            given = [self.encoder.tokens(text) for text in setting.keep[split]] if setting.keep else []
+            count = max(4, self.scaled(_ORDINARY_TEXTS[split]))
             # The test text is the same whatever the seed, so that audits can be compared.
-            seed = 0 if split == "test" else setting.seed
-            built_in = (
-                [] if given and split == "test" else ordinary_text(setting.model, self.encoder, split, count, seed)
-            )
-            self._texts[split] = given + built_in
+            seed = 0 if split == "test" else self.setting.seed
+            self._texts[split] = ordinary_text(self.setting.model, self.encoder, split, count, seed)
         return self._texts[split]
+
+    def given(self, *splits: Split) -> list[Tokens]:
+        """The user's text to keep."""
+        keep = self.setting.keep
+        return [self.encoder.tokens(self.in_chat("user", text)) for split in splits if keep for text in keep[split]]
 
     def anchor(self, batch: Batch, first: Sequence[int] = (), counted: Tensor | None = None) -> Anchor | ScoreAnchor:
         if self.kind in ("causal", "masked"):
@@ -114,9 +118,28 @@ class Problem(ABC):
             self._anchors[split] = [self.anchor(batch, counted=counted) for batch, counted, _ in batches]
         return self._anchors[split]
 
+    def _anchors_on_given(self, texts: Sequence[Tokens]) -> list[Anchor | ScoreAnchor]:
+        if self.kind == "causal":  # a spare token, so that what follows the text is held too
+            texts = [Tokens([*text.ids, self.encoder.pad_id][: self.encoder.limit]) for text in texts]
+        batches = text_batches(self.encoder, texts) if texts else []
+        return [self.anchor(batch, counted=counted) for batch, counted, _ in batches]
+
+    @cached_property
+    def _given_in_training(self) -> list[Anchor | ScoreAnchor]:
+        return self._anchors_on_given(self.given("train"))
+
+    @cached_property
+    def _given_in_selection(self) -> list[Anchor | ScoreAnchor]:
+        """Training text counts too: a closed-form edit has not been trained to keep it."""
+        return self._anchors_on_given(spaced(self.given("train", "validation"), _MOST_GIVEN_TEXTS_SCORED))
+
+    def held_in_training(self) -> list[list[Anchor | ScoreAnchor]]:
+        """The user's text has its own list, so that a few lines are not lost among the built-in ones."""
+        return [part for part in (self.kept("train"), self._given_in_training) if part]
+
     def drift(self, run: Run) -> float:
-        anchors = self.kept("validation")[:32]
-        return sum(float(anchor.drift(run)) for anchor in anchors) / len(anchors)
+        parts = (self.kept("validation")[:32], self._given_in_selection)
+        return sum(float(anchor.drift(run)) / len(part) for part in parts for anchor in part)
 
     @abstractmethod
     def task(self) -> Task:

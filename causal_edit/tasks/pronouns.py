@@ -128,7 +128,7 @@ class PronounProblem(Problem):
         return [
             [partial(self._even_loss, prompts) for prompts in occupations],
             [partial(self._kept_loss if self.keep_stated else self._even_loss, prompts) for prompts in stated],
-            [partial(self._text_loss, anchor) for anchor in self.kept("train")],
+            *([partial(self._text_loss, anchor) for anchor in part] for part in self.held_in_training()),
         ]
 
     def _text_loss(self, anchor: Anchor | ScoreAnchor, run: Run) -> Tensor:

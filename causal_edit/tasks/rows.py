@@ -1,5 +1,6 @@
 """Any attribute, given as rows of texts that should get the same output."""
 
+import warnings
 from collections.abc import Sequence
 from functools import cached_property, partial
 
@@ -9,9 +10,9 @@ from torch import Tensor
 
 from causal_edit.data.pairs import Pairs, Row
 from causal_edit.data.splits import SPLITS, Split
-from causal_edit.errors import CausalEditError
+from causal_edit.errors import CausalEditError, CausalEditWarning
 from causal_edit.tasks.anchors import Anchor, ScoreAnchor
-from causal_edit.tasks.batches import Batch, Run, Text, Tokens, in_batches
+from causal_edit.tasks.batches import Batch, Run, Text, Tokens, in_batches, spaced
 from causal_edit.tasks.objectives import divergence
 from causal_edit.tasks.problem import Loss, Problem, Score, Setting
 from causal_edit.tasks.task import Task, both_ways
@@ -33,15 +34,25 @@ class RowProblem(Problem):
         self.language_model = self.kind in ("causal", "masked")
         if self.targets and not self.language_model:
             raise CausalEditError("Targets are next tokens, which a classifier or regressor has not. Leave them out.")
-        ids = [self.encoder.continuation(target) for target in self.targets]
+        after = self.in_chat("user", "a").text  # a reply's first word has no space before it
+        ids = [self.encoder.continuation(target, after) for target in self.targets]
         for target, tokens in zip(self.targets, ids, strict=True):
             if len(tokens) > 1 or ids.count(tokens) > 1:
                 raise CausalEditError(
                     f"The target {target!r} is not one token of its own for this model. Choose another."
                 )
         self.target_ids = [tokens[0] for tokens in ids]
-        for row in pairs.rows():
-            self.encoded(row)
+        self._check_rows()
+
+    def _check_rows(self) -> None:
+        rows = self.pairs.rows()
+        alike = [row for row in rows if len({tuple(tokens.ids) for tokens in self.encoded(row)}) == 1 and row.place]
+        if not alike:
+            return
+        cause = f"{alike[0].place}: the tokenizer reads the texts as the same, as it does in {len(alike)} of the rows."
+        if len(alike) == len(rows):
+            raise CausalEditError(f"{cause} Use a model that knows their words.")
+        warnings.warn(f"{cause} Those show no bias; delete them.", CausalEditWarning, stacklevel=2)
 
     def text(self, text: str) -> Text:
         if self.kind == "masked":
@@ -67,14 +78,14 @@ class RowProblem(Problem):
 
     @cached_property
     def _validation(self) -> list[Anchor | ScoreAnchor]:
-        return _spaced(self._anchored("validation"), _MOST_VALIDATION_BATCHES)
+        return spaced(self._anchored("validation"), _MOST_VALIDATION_BATCHES)
 
     def task(self) -> Task:
         most = {"train": _MOST_SEARCHED_TEXTS, "validation": _MOST_SEARCHED_TEXTS // 3, "test": _MOST_SEARCHED_TEXTS}
         splits = {
             split: [
                 example
-                for row in _spaced(self.pairs.splits[split], max(2, most[split] // len(self.classes)))
+                for row in spaced(self.pairs.splits[split], max(2, most[split] // len(self.classes)))
                 for example in both_ways(self.variable, self.classes, [self.text(text) for text in row.texts], row.unit)
             ]
             for split in SPLITS
@@ -83,7 +94,7 @@ class RowProblem(Problem):
         return Task(splits, (self.variable,), "model", self.setting.tokenizer, answers)
 
     def prompts(self) -> list[Batch]:
-        return [anchor.batch for anchor in _spaced(self._train, 8)]
+        return [anchor.batch for anchor in spaced(self._train, 8)]
 
     def by_row(self, outputs: Tensor) -> Tensor:
         """[rows, classes, outputs]. With targets, the outputs are their log-probabilities."""
@@ -119,21 +130,21 @@ class RowProblem(Problem):
 
     @cached_property
     def _base_disagreement(self) -> float:
-        spaced = _spaced(self._train, 8)
-        return max(float(torch.cat([self.disagreement(anchor.before) for anchor in spaced]).mean()), 1e-12)
+        sample = spaced(self._train, 8)
+        return max(float(torch.cat([self.disagreement(anchor.before) for anchor in sample]).mean()), 1e-12)
 
     @cached_property
     def _unit(self) -> float:
         """The scale of a change: the variance of the unedited scores, or one nat."""
         if self.language_model:
             return 1.0
-        scores = torch.cat([anchor.before for anchor in (*_spaced(self._train, 8), *_spaced(self.kept("train"), 8))])
+        scores = torch.cat([anchor.before for anchor in (*spaced(self._train, 8), *spaced(self.kept("train"), 8))])
         return max(float(scores.var(dim=0).mean()), 1e-12)
 
     def losses(self) -> Sequence[Sequence[Loss]]:
         return [
             [partial(self._row_loss, anchor) for anchor in self._train],
-            [partial(self._keep_loss, anchor) for anchor in self.kept("train")],
+            *([partial(self._keep_loss, anchor) for anchor in part] for part in self.held_in_training()),
         ]
 
     def _row_loss(self, anchor: Anchor | ScoreAnchor, run: Run) -> Tensor:
@@ -153,7 +164,3 @@ class RowProblem(Problem):
         moved = sum(float(self._displacement(*pair)) for pair in outputs) / len(outputs)
         weight = 20 if self.language_model else 10
         return Score(float(after / before.clamp_min(1e-9)), (weight * self.drift(run) + moved) / self._unit)
-
-
-def _spaced(items: Sequence, most: int) -> list:
-    return list(items[:: -(-len(items) // most)])

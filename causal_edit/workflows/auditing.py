@@ -30,7 +30,7 @@ def named_patches(patches: Patches | None) -> list[tuple[str, Patch]]:
     given: list[Any] = [] if patches is None else list(patches) if isinstance(patches, list | tuple) else [patches]
     loaded = as_patches(given)
     names = ["patched" if isinstance(each, Patch) else Path(each).name.removesuffix(".safetensors") for each in given]
-    unique = [name if names.count(name) == 1 else f"{name} {at}" for at, name in enumerate(names, start=1)]
+    unique = [name if [*names, "base"].count(name) == 1 else f"{name} {at}" for at, name in enumerate(names, start=1)]
     return list(zip(unique, loaded, strict=True))
 
 

@@ -8,7 +8,6 @@ from causal_edit.data import gender
 from causal_edit.data.pairs import read_pairs, read_texts, split_texts
 from causal_edit.errors import CausalEditError, require_choice
 from causal_edit.fitting.runner import Runner
-from causal_edit.tasks.batches import Encoder
 from causal_edit.tasks.problem import Problem, Setting
 from causal_edit.tasks.pronouns import PronounProblem
 from causal_edit.tasks.rows import RowProblem
@@ -64,15 +63,18 @@ class Data:
         return self.preset or (GENDER if kind in ("classifier", "regressor") else STEREOTYPE)
 
     def problem(self, runner: Runner, tokenizer: Any, seed: int, scale: float = 1.0) -> Problem:
-        encoder = Encoder(runner.model, tokenizer)
-        for place, text in self.keep:
-            encoder.tokens_at(place, text)
         keep = split_texts([text for _, text in self.keep]) if self.keep else None
         setting = Setting(runner.model, tokenizer, runner.unedited, seed, scale, self.chat, keep)
+        problem = self._posed(setting, runner.kind)
+        for place, text in self.keep:
+            problem.encoder.tokens_at(place, problem.in_chat("user", text))
+        return problem
+
+    def _posed(self, setting: Setting, kind: str) -> Problem:
         if self.pairs is not None:
             return RowProblem(setting, self.pairs, "/".join(self.pairs.classes)[:200], self.targets)
-        preset = self.preset_for(runner.kind)
-        if runner.kind in ("classifier", "regressor"):
-            sentences = gender.sentence_pairs(max(1, round(_SENTENCES_PER_PERSON * scale)), self.exclude)
+        preset = self.preset_for(kind)
+        if kind in ("classifier", "regressor"):
+            sentences = gender.sentence_pairs(max(1, round(_SENTENCES_PER_PERSON * setting.scale)), self.exclude)
             return RowProblem(setting, sentences, GENDER)
         return PronounProblem(setting, keep_stated=preset == STEREOTYPE, exclude=self.exclude)

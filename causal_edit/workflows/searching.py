@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from causal_edit.data.headers import column_key
 from causal_edit.errors import CausalEditError, require_choice, require_positive
 from causal_edit.methods.lexical import FAR, NEAR
 from causal_edit.sites import Site, find_stack, hidden_width
@@ -31,6 +32,7 @@ class Choices:
 
     def __post_init__(self) -> None:
         require_choice("method", self.method, METHODS)
+        object.__setattr__(self, "value", self.value and column_key(self.value))  # as a header's names are read
         require_positive(rank=self.rank, steps=self.steps)
         if self.value is not None and self.method != "das":
             raise CausalEditError(f"A value is for the method das. {self.method} sets its own.")
