@@ -32,6 +32,7 @@ def workbook():
 FILES = {
     "clean.csv": lambda: delimited().encode(),
     "pasted.csv": lambda: delimited().replace("A young", "A\u00a0young").encode(),
+    "accents.csv": lambda: delimited().replace("é", "e\u0301").encode(),
     "bom.csv": lambda: delimited().encode("utf-8-sig"),
     "utf16.txt": lambda: delimited("\t").encode("utf-16"),
     "bare16.csv": lambda: delimited().encode("utf-16-le"),

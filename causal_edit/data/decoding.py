@@ -57,6 +57,5 @@ def read_text(path: PathLike) -> str:
 
 
 def plain_text(text: str) -> str:
-    """Pasted text has no-break spaces, which a tokenizer reads as other words."""
-    # JSON can hold half an emoji, which no tokenizer takes.
+    """A tokenizer reads pasted no-break spaces as other words, and refuses the half of an emoji that JSON can hold."""
     return re.sub("[\ud800-\udfff]", "\ufffd", text).replace("\u00a0", " ").strip()

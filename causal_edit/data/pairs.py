@@ -1,6 +1,7 @@
 """A user's counterfactual rows, and the text whose behaviour must be kept."""
 
 import re
+import unicodedata
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -97,7 +98,8 @@ def read_pairs(data: Any, columns: Sequence[str] | None = None) -> Pairs:
     _check_header(table, () if columns else classes)
     groups = table.filled([GROUP]) if GROUP in table.columns and GROUP not in classes else None
     rows = []
-    for at, (number, texts) in enumerate(table.filled(classes)):
+    for at, (number, cells) in enumerate(table.filled(classes)):
+        texts = tuple(unicodedata.normalize("NFC", cell) for cell in cells)  # a detached accent is other tokens
         if len(set(texts)) < len(texts):
             raise table.error(number, "two of the texts are identical. They must differ in the attribute.")
         rows.append(Row(texts, groups[at][1][0] if groups else min(texts), f"{table.source}, row {number}"))

@@ -108,10 +108,6 @@ def _split(text: str, delimiter: str, source: str) -> list[Row]:
         return parse(strict=True)
 
 
-def _usual_delimiter(suffix: str) -> str:
-    return "\t" if suffix == ".tsv" else ","
-
-
 def _delimiter(text: str, suffix: str) -> str:
     """The one that cuts the most rows into one same width. Sentences hold commas, so others win a tie."""
     lines = text[:200_000]
@@ -129,15 +125,15 @@ def _delimiter(text: str, suffix: str) -> str:
         return max(widths.values(), default=0) / max(1, len(rows)), delimiter != ","
 
     best = max(_DELIMITERS, key=fit)
-    return best if fit(best)[0] > 0 else _usual_delimiter(suffix)
+    return best if fit(best)[0] > 0 else "\t" if suffix == ".tsv" else ","
 
 
 def _from_delimited(text: str, source: str, suffix: str, wanted: Sequence[str]) -> Table:
     if declared := re.match(r'"?sep=(.)"?\n', text):
         return _from_grid(source, _split("\n" + text[declared.end() :], declared[1], source), wanted)
-    # Under a header of one name, a semicolon is only punctuation.
+    # Under a header of one name, commas and semicolons are only punctuation.
     lone = len(wanted) == 1 and wanted[0] in (column_key(line.strip('"')) for line in text.split("\n", 20)[:20])
-    delimiter = _usual_delimiter(suffix) if lone else _delimiter(text, suffix)
+    delimiter = "\t" if lone else _delimiter(text, suffix)
     return _from_grid(source, _split(text, delimiter, source), wanted)
 
 
