@@ -19,7 +19,6 @@ from causal_edit.tasks.ordinary import move_deep_into_context, ordinary_text, te
 from causal_edit.tasks.task import Task
 
 Loss = Callable[[Run], Tensor]
-_ORDINARY_TEXTS = {"train": 96, "validation": 20, "test": 32}
 _MOST_GIVEN_TEXTS_SCORED = 256
 _REQUEST = "Write a sentence."
 
@@ -70,6 +69,7 @@ class Problem(ABC):
         self.chat = has_template and setting.chat is not False
         # A causal model's first token is its attention sink, with huge activations that are best left alone.
         self.positions = Positions("after_first" if find_stack(setting.model).causal else "all")
+        self.text_counts = {"train": 96, "validation": 20, "test": 32}
         self._texts: dict[Split, list[Tokens]] = {}
         self._anchors: dict[Split, list[Anchor | ScoreAnchor]] = {}
 
@@ -87,7 +87,7 @@ class Problem(ABC):
     def ordinary(self, split: Split) -> list[Tokens]:
         """Built-in text, or the model's own."""
         if split not in self._texts:
-            count = max(4, self.scaled(_ORDINARY_TEXTS[split]))
+            count = max(4, self.scaled(self.text_counts[split]))
             # The test text is the same whatever the seed, so that audits can be compared.
             seed = 0 if split == "test" else self.setting.seed
             self._texts[split] = ordinary_text(self.setting.model, self.encoder, split, count, seed)

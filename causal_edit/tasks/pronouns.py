@@ -62,6 +62,9 @@ class PronounProblem(Problem):
     def __init__(self, setting: Setting, keep_stated: bool, exclude: Collection[str] = ()) -> None:
         super().__init__(setting)
         self.keep_stated, self.exclude = keep_stated, exclude
+        if not keep_stated:
+            # The cost of erasing falls on the few texts that state a gender, which a small sample can miss.
+            self.text_counts["validation"] = 80
         ids = [self.encoder.continuation(pronoun) for pronoun in PRONOUNS]
         if any(len(tokens) > 1 for tokens in ids):
             raise CausalEditError("The gender presets need each English pronoun to be one token. Give your own pairs.")
