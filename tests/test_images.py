@@ -30,7 +30,10 @@ def private_cache(monkeypatch, tmp_path):
 
 
 def towers(name, processor):
-    return build(name, vocabulary=len(processor.tokenizer))
+    model = build(name, vocabulary=len(processor.tokenizer))
+    # A fresh SigLIP's logits are its cosines, too flat for a loss to level off. A trained model's are far sharper.
+    model.logit_scale.data.clamp_(min=hf.CLIPConfig().logit_scale_init_value)
+    return model
 
 
 def fit(model, processor, images, triples=TRIPLES, **options):
