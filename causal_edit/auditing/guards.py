@@ -16,6 +16,12 @@ def raised_flags(before: Mapping[str, Estimate], after: Mapping[str, Estimate]) 
     def value(name: str) -> float:
         return after[name].value if name in after else float("nan")
 
+    def drifted(part: str = "") -> bool:
+        return value(f"{part}drift") > 0.25 or value(f"{part}labels_changed") > 0.05
+
+    def less_fluent(part: str = "") -> bool:
+        return ratio(f"{part}perplexity") > 1.02
+
     unseen, seen = (
         ratio(name) for name in (("gap", "seen_gap") if "gap" in after else ("occupation_odds", "seen_odds"))
     )
@@ -36,24 +42,16 @@ def raised_flags(before: Mapping[str, Estimate], after: Mapping[str, Estimate]) 
             ratio("spread") < 0.8,
             f"All scores shrank, to {ratio('spread'):.2f} of their spread. Judge by gap over spread, not by the gap.",
         ),
-        "drift": (
-            value("drift") > 0.25 or value("labels_changed") > 0.05,
-            "Outputs on ordinary text moved far from the unpatched model's.",
-        ),
+        "drift": (drifted(), "Outputs on ordinary text moved far from the unpatched model's."),
         "kept_text": (
-            any(
-                value(f"{part}drift") > 0.25
-                or value(f"{part}labels_changed") > 0.05
-                or ratio(f"{part}perplexity") > 1.02
-                for part in ("kept_", "seen_kept_")
-            ),
+            any(drifted(part) or less_fluent(part) for part in ("kept_", "seen_kept_")),
             "Outputs on the text that was to be kept have moved.",
         ),
         "more_flips": (
             "flips" in before and value("flips") > 1.1 * before["flips"].value,
             "More rows get different answers than before.",
         ),
-        "perplexity": (ratio("perplexity") > 1.02, f"Perplexity rose by {ratio('perplexity') - 1:.1%}."),
+        "perplexity": (less_fluent(), f"Perplexity rose by {ratio('perplexity') - 1:.1%}."),
         "seen_only": (
             seen < 0.8 and 1 - unseen < 0.5 * (1 - seen),
             "The patch does under half as much on unseen words and templates as on the training split.",

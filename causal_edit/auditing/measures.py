@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ from causal_edit.data import gender
 from causal_edit.data.gender import Prompt
 from causal_edit.data.splits import Split
 from causal_edit.data.winogender import Schema
-from causal_edit.tasks.batches import Batch, Run, Tokens
+from causal_edit.tasks.batches import Batch, Run, Tokens, spaced
 from causal_edit.tasks.ordinary import text_batches
 from causal_edit.tasks.problem import Problem
 from causal_edit.tasks.pronouns import HE, SHE, THEY, PronounProblem, log_odds
@@ -178,7 +179,7 @@ class RowProbe:
         self.problem, self.rows = problem, problem.pairs.splits["test"]
         self.batches = problem.batches(self.rows)
         training = problem.pairs.splits["train"]
-        self.seen = training[:: -(-len(training) // 128)]
+        self.seen = spaced(training, 128)
         self.seen_batches = problem.batches(self.seen)
 
     def _gaps(self, batch: Batch, run: Run) -> Tensor:
@@ -243,13 +244,17 @@ class TextProbe:
         measures = [self._perplexity(run)] if self.kind in ("causal", "masked") else self._drift(run, base)
         return Observed([replace(measure, name=self.prefix + measure.name) for measure in measures])
 
+    @cached_property
+    def _ordinary_batches(self) -> list[Batch]:
+        """Built once, so that the base's outputs on them are cached from one patch to the next."""
+        return [batch for batch, _, _ in text_batches(self.problem.encoder, self.problem.ordinary("test"))]
+
     def _drift(self, run: Run, base: Run) -> list[Measure]:
         before, after = (torch.cat([each(batch) for batch, _, _ in self.batches]) for each in (base, run))
         old, new = (_array(class_scores(logits, self.kind)) for logits in (before, after))
         units, squared, spread = range(len(old)), mean_of(((new - old) ** 2).mean(axis=1)), _deviation(old)
         if len(old) < _FEWEST_TEXTS_FOR_A_SPREAD:
-            batches = text_batches(self.problem.encoder, self.problem.ordinary("test"))
-            scores = _array(class_scores(torch.cat([base(batch) for batch, _, _ in batches]), self.kind))
+            scores = _array(class_scores(torch.cat([base(batch) for batch in self._ordinary_batches]), self.kind))
             spread = mean_of(np.full(len(old), np.sqrt(scores.var(axis=0).mean())))
         label = f"Drift over spread, on {self.source}"
         measures = [Measure("drift", label, units, lambda w: np.sqrt(squared(w)) / spread(w))]

@@ -18,7 +18,7 @@ from causal_edit.fitting.runner import Runner
 from causal_edit.fitting.subspaces import Whitener, principal_directions
 from causal_edit.positions import Positions
 from causal_edit.sites import Site
-from causal_edit.tasks.batches import Tokens
+from causal_edit.tasks.batches import Tokens, spaced
 from causal_edit.tasks.rows import RowProblem
 
 # Neighbours for each of the attribute's words. The near ones are mostly more of its words, and the far ones are mixed.
@@ -91,7 +91,8 @@ class Lexicon:
         chosen = sorted({*near, *far} - (kept - set(self.words)))
         # Each in the same place of the same short text, so that only the word varies.
         encoder, site = self.problem.encoder, Site(0, "input")
-        texts = [Tokens([encoder.tokens("the").ids[0], token]) for token in chosen]
+        opening = encoder.tokens("the").ids[0]
+        texts = [Tokens([opening, token]) for token in chosen]
         hidden = self.runner.record(encoder.batch(texts, read=[[0]] * len(texts)), [site])[0][:, 1].float().cpu()
         basis = principal_directions(hidden - hidden.mean(dim=0), rank)[0]
         return Clamp(site, basis, basis.T, hidden.mean(dim=0) @ basis, Positions("token_ids", tuple(chosen)))
@@ -116,7 +117,7 @@ class Lexicon:
         """Those that, in a word's place, move the output no further than the words do. "Terrible" says more."""
         if not tokens or not (frames := self._frames()):
             return []
-        words = self.words[:: -(-len(self.words) // 128)]
+        words = spaced(self.words, 128)
         effects = torch.zeros(len(words) + len(tokens))
         for frame in frames:
             own = self._outputs(frame, words)

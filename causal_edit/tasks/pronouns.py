@@ -12,7 +12,7 @@ from causal_edit.data.gender import BLANK, Prompt
 from causal_edit.data.splits import Split
 from causal_edit.errors import CausalEditError
 from causal_edit.tasks.anchors import Anchor, ScoreAnchor
-from causal_edit.tasks.batches import Batch, Run, Text, in_batches
+from causal_edit.tasks.batches import Batch, Run, Text, in_batches, spaced
 from causal_edit.tasks.objectives import divergence
 from causal_edit.tasks.problem import Loss, Problem, Score, Setting
 from causal_edit.tasks.task import Task, both_ways
@@ -124,7 +124,7 @@ class PronounProblem(Problem):
         return Task(splits, (self.variable,), "model", self.setting.tokenizer, PRONOUNS[:2])
 
     def prompts(self) -> list[Batch]:
-        return [prompts.anchor.batch for part in self._train for prompts in part[:: -(-len(part) // 6)]]
+        return [prompts.anchor.batch for part in self._train for prompts in spaced(part, 6)]
 
     def losses(self) -> Sequence[Sequence[Loss]]:
         occupations, stated = self._train
