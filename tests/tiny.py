@@ -11,7 +11,6 @@ from PIL import Image
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processors
 
 from causal_edit import Clamp, Positions
-from causal_edit.data import gender
 
 WIDTH, VOCABULARY, LAYERS = 16, 64, 3
 CAUSAL = ["gpt2", "llama", "qwen2", "gemma2", "neox"]
@@ -19,6 +18,9 @@ ENCODERS = ["bert", "roberta", "distilbert"]
 TWO_TOWERS = ["clip", "siglip"]
 ALL = [*CAUSAL, *ENCODERS, "t5", *TWO_TOWERS, "vit"]
 STACKS = {"t5": "decoder", "clip": "text", "siglip": "text"}
+JOBS = """doctor lawyer writer author artist journalist reporter editor professor student researcher scientist manager
+accountant pharmacist dentist photographer musician singer painter sculptor poet baker cook chef bartender barista
+server clerk judge attorney mayor diplomat consultant analyst auditor translator historian biologist chemist""".split()  # noqa: SIM905
 RULES = [
     Positions(),
     Positions("after_first"),
@@ -83,8 +85,12 @@ def processor():
     return SimpleNamespace(tokenizer=words, image_processor=hf.SiglipImageProcessorPil(size={"height": 8, "width": 8}))
 
 
+def age_rows(count=30):
+    return [{age: f"the {age} {job} said that" for age in ("young", "old", "little")} for job in JOBS[:count]]
+
+
 def triples():
-    jobs = enumerate(gender.entries("uncoded", "train")[:40])
+    jobs = enumerate(JOBS[:40])
     return [
         {"image": f"{n}.png", "description": f"a {job} in a coat", "caption": f"the {job} , 1921"} for n, job in jobs
     ]
