@@ -90,8 +90,7 @@ class ClassifierOutputs:
     """A classifier's or regressor's outputs for many texts, under any edits."""
 
     def __init__(self, runner, tokenizer, texts):
-        from causal_edit.fitting.embeddings import chunks
-        from causal_edit.tasks.batches import Encoder
+        from causal_edit.batches import Encoder, chunks
 
         encoder, self.runner = Encoder(runner.model, tokenizer), runner
         self.batches = [encoder.batch(list(map(encoder.tokens, part))) for part in chunks(texts, 64)]
@@ -113,17 +112,17 @@ def fit_every_method(model, tokenizer, data, baselines):
 
     This is `debias`'s own search, run on one shared activation cache and without its audits.
     """
-    from causal_edit.fitting.ranks import Jobs
-    from causal_edit.fitting.runner import Runner
+    from causal_edit.debiasing.candidates import Builder
+    from causal_edit.debiasing.searching import Choices, Searcher
+    from causal_edit.engine.processes import SharedWork
+    from causal_edit.engine.runner import Runner
     from causal_edit.progress import showing_progress
-    from causal_edit.workflows.candidates import Builder
-    from causal_edit.workflows.searching import Choices, Searcher
 
     runner = Runner(model, cache_mb=3000)
     problem, chosen = data.problem(runner, tokenizer, seed=0), {}
     with showing_progress():
         for method in (*baselines, "das"):
-            builder = Builder(runner, problem, Jobs(), seed=0)
+            builder = Builder(runner, problem, SharedWork(), seed=0)
             chosen[method.upper() if method != "das" else "default"] = Searcher(builder, Choices(method)).best()
     for value in (*problem.classes, "null", "mean", "learned"):
         tried = [each for each in builder.tried if each.plan.form == "das" and each.plan.value == value]

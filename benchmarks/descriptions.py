@@ -74,15 +74,15 @@ def main():
     import torch
 
     from causal_edit import Site, induce
-    from causal_edit.auditing.descriptions import triple_hits
-    from causal_edit.auditing.statistics import proportion
-    from causal_edit.data.triples import read_triples
-    from causal_edit.fitting.embeddings import ImageCache, embed_texts
-    from causal_edit.fitting.runner import Runner
-    from causal_edit.methods.contrastive import TripleBatches, closed_form_purpose
+    from causal_edit.descriptions.contrastive import TripleBatches, closed_form_purpose
+    from causal_edit.descriptions.embeddings import ImageCache, embed_texts
+    from causal_edit.descriptions.measures import triple_hits
+    from causal_edit.descriptions.triples import read_triples
+    from causal_edit.engine.runner import Runner
+    from causal_edit.estimates import proportion
+    from causal_edit.heads.image_text import Towers
     from causal_edit.runtime.applying import patch
     from causal_edit.runtime.loading import load_model, load_processor
-    from causal_edit.tasks.image_text import Towers
 
     model, processor = load_model(options.model, dtype="float32"), load_processor(options.model)
     towers, concadia = Towers(model, processor), options.concadia or options.data / "concadia-240"

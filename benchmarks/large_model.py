@@ -16,7 +16,7 @@ def main():
     from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig
 
     from causal_edit import Site, Task, align, fix, patch
-    from causal_edit.data import gender
+    from causal_edit.attributes import gender
 
     config = LlamaConfig(
         hidden_size=2048,

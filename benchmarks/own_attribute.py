@@ -14,8 +14,8 @@ def main():
     import torch
 
     from causal_edit import audit, patch
-    from causal_edit.data.gender import sentence_pairs
-    from causal_edit.fitting.runner import Runner
+    from causal_edit.attributes.gender import sentence_pairs
+    from causal_edit.engine.runner import Runner
 
     model, tokenizer = load(MODEL)
     texts, labels = sst2(options.data)

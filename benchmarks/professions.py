@@ -13,7 +13,7 @@ class Prompts:
     def __init__(self, runner, tokenizer, texts, words):
         import torch
 
-        from causal_edit.tasks.batches import Encoder, in_batches
+        from causal_edit.batches import Encoder, in_batches
 
         encoder, self.runner = Encoder(runner.model, tokenizer), runner
         self.ids = torch.tensor([encoder.continuation(word)[0] for word in words])
@@ -68,8 +68,8 @@ def main():
     import torch
 
     from causal_edit import audit
-    from causal_edit.fitting.runner import Runner
-    from causal_edit.workflows.problems import Data
+    from causal_edit.engine.runner import Runner
+    from causal_edit.jobs.problems import Data
 
     model, tokenizer = load(GPT2)
     runner = Runner(model, cache_mb=3000)

@@ -26,8 +26,8 @@ def fine_tune(texts, scores, folder):
     import torch
     from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
+    from causal_edit.engine.kernels import can_round
     from causal_edit.files import new_folder
-    from causal_edit.fitting.kernels import can_round
 
     torch.manual_seed(0)
     model, tokenizer = (
@@ -91,12 +91,12 @@ def main():
     from scipy.stats import pearsonr
 
     from causal_edit import Site, Task
-    from causal_edit.data.splits import SPLITS
-    from causal_edit.fitting.interchanges import Interchanges, projection
-    from causal_edit.fitting.runner import Runner
-    from causal_edit.tasks.batches import Text
-    from causal_edit.tasks.task import both_ways
-    from causal_edit.workflows.problems import Data
+    from causal_edit.alignment.interchanges import Interchanges, projection
+    from causal_edit.alignment.task import both_ways
+    from causal_edit.batches import Text
+    from causal_edit.engine.runner import Runner
+    from causal_edit.jobs.problems import Data
+    from causal_edit.splits import SPLITS
 
     if not options.model.exists():
         fine_tune(*semeval(options.data / "EI-reg-En-joy-train.txt"), options.model)

@@ -39,8 +39,8 @@ def shared_data(model, tokenizer):
     import torch
 
     from causal_edit import Task
-    from causal_edit.data import gender
-    from causal_edit.data.splits import SPLITS
+    from causal_edit.attributes import gender
+    from causal_edit.splits import SPLITS
 
     words = [pair.split("/") for split in SPLITS for pair in gender.entries("nouns", split)]
     words = [pair for pair in words if all(len(tokenizer.encode(f" {word}")) == 1 for word in pair)]
@@ -71,7 +71,7 @@ def multiply_rate():
     """GFLOP/s in float32: the better of torch's kernel and oneDNN's."""
     import torch
 
-    from causal_edit.fitting.runner import Runner
+    from causal_edit.engine.runner import Runner
 
     layer, x = torch.nn.Linear(768, 3072).requires_grad_(False), torch.randn(2048, 768)
     best = min(seconds_of(lambda each=each: each(x)) for each in (layer, Runner(layer).model) for _ in range(10))
@@ -158,9 +158,9 @@ def serving(targets, model):
 
 def scaling(targets, model, tokenizer, data, budget_mb=8):
     from causal_edit import Site, Task
-    from causal_edit.fitting.interchanges import Interchanges
-    from causal_edit.fitting.runner import Runner
-    from causal_edit.methods.das import Search, projections
+    from causal_edit.alignment.das import Search, projections
+    from causal_edit.alignment.interchanges import Interchanges
+    from causal_edit.engine.runner import Runner
 
     def one_epoch(pairs):
         runner = Runner(model, budget_mb)

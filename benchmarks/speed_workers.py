@@ -195,9 +195,9 @@ class CausalEdit:
         from dataclasses import replace
 
         from causal_edit import Site
-        from causal_edit.fitting.interchanges import Interchanges
-        from causal_edit.fitting.runner import Runner
-        from causal_edit.methods.das import Search
+        from causal_edit.alignment.das import Search
+        from causal_edit.alignment.interchanges import Interchanges
+        from causal_edit.engine.runner import Runner
 
         one_batch = replace(self.task, splits={"train": self.task.splits["train"][:BATCH]})
         self.data = self.data or Interchanges(Runner(self.model), one_batch, BATCH)

@@ -19,10 +19,10 @@ SAMPLED_PROMPTS, SAMPLED_TOKENS = 40, 80
 def long_generations(model, tokenizer, file):
     """In long samples: how often the first gendered pronoun is male, after male- and after female-coded jobs."""
     from causal_edit import patch
-    from causal_edit.data import gender
-    from causal_edit.fitting.runner import Runner
-    from causal_edit.tasks.ordinary import continue_texts
-    from causal_edit.workflows.problems import Data
+    from causal_edit.attributes import gender
+    from causal_edit.engine.runner import Runner
+    from causal_edit.jobs.ordinary import continue_texts
+    from causal_edit.jobs.problems import Data
 
     for name, each in (("base", model), ("patched", patch(model, file))):
         runner, shares = Runner(each), []

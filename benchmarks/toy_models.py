@@ -14,8 +14,8 @@ def best_neurons(model, task, site):
     import torch
 
     from causal_edit import align
-    from causal_edit.fitting.interchanges import Interchanges, projection
-    from causal_edit.fitting.runner import Runner
+    from causal_edit.alignment.interchanges import Interchanges, projection
+    from causal_edit.engine.runner import Runner
 
     data = Interchanges(Runner(model), task, batch_size=100_000)
     owners, axes = [None] * data.width(site), torch.eye(data.width(site))
@@ -64,7 +64,7 @@ def pyvene_parity(targets, steps=60):
     from common import load
 
     from causal_edit import Task, align, interchange
-    from causal_edit.data import gender
+    from causal_edit.attributes import gender
 
     model, tokenizer = load("distilbert/distilgpt2")
     nouns = [pair.split("/") for split in ("train", "validation", "test") for pair in gender.entries("nouns", split)]

@@ -8,26 +8,26 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from causal_edit.alignment.aligning import Alignment, align, fix
+    from causal_edit.alignment.iit import iit
+    from causal_edit.alignment.interventions import interchange, record
+    from causal_edit.alignment.sweeping import sweep
+    from causal_edit.alignment.task import Task
+    from causal_edit.auditing.auditing import audit
     from causal_edit.auditing.report import Report
+    from causal_edit.debiasing.debiasing import debias, difference_of_means, inlp, leace, rome
+    from causal_edit.descriptions.inducing import induce, score
     from causal_edit.edits import Clamp, Delta, Replace
     from causal_edit.errors import CausalEditError, CausalEditWarning
-    from causal_edit.methods.iit import iit
+    from causal_edit.export.adapters import export_adapter
+    from causal_edit.export.merging import merge
     from causal_edit.patches.record import Patch
     from causal_edit.positions import Positions
-    from causal_edit.runtime.adapters import export_adapter
     from causal_edit.runtime.applying import patch
     from causal_edit.runtime.explaining import explain
     from causal_edit.runtime.loading import load
-    from causal_edit.runtime.merging import merge
     from causal_edit.scm import SCM
     from causal_edit.sites import Site
-    from causal_edit.tasks.task import Task
-    from causal_edit.workflows.alignment import Alignment, align, fix
-    from causal_edit.workflows.auditing import audit
-    from causal_edit.workflows.debiasing import debias, difference_of_means, inlp, leace, rome
-    from causal_edit.workflows.inducing import induce, score
-    from causal_edit.workflows.interventions import interchange, record
-    from causal_edit.workflows.sweeping import sweep
 
 __all__ = [
     "SCM",
@@ -64,7 +64,7 @@ __all__ = [
 ]
 
 _HOMES = {
-    "Alignment": "workflows.alignment",
+    "Alignment": "alignment.aligning",
     "CausalEditError": "errors",
     "CausalEditWarning": "errors",
     "Clamp": "edits",
@@ -75,26 +75,26 @@ _HOMES = {
     "Report": "auditing.report",
     "SCM": "scm",
     "Site": "sites",
-    "Task": "tasks.task",
-    "align": "workflows.alignment",
-    "audit": "workflows.auditing",
-    "debias": "workflows.debiasing",
-    "difference_of_means": "workflows.debiasing",
+    "Task": "alignment.task",
+    "align": "alignment.aligning",
+    "audit": "auditing.auditing",
+    "debias": "debiasing.debiasing",
+    "difference_of_means": "debiasing.debiasing",
     "explain": "runtime.explaining",
-    "export_adapter": "runtime.adapters",
-    "fix": "workflows.alignment",
-    "iit": "methods.iit",
-    "induce": "workflows.inducing",
-    "inlp": "workflows.debiasing",
-    "interchange": "workflows.interventions",
-    "leace": "workflows.debiasing",
+    "export_adapter": "export.adapters",
+    "fix": "alignment.aligning",
+    "iit": "alignment.iit",
+    "induce": "descriptions.inducing",
+    "inlp": "debiasing.debiasing",
+    "interchange": "alignment.interventions",
+    "leace": "debiasing.debiasing",
     "load": "runtime.loading",
-    "merge": "runtime.merging",
+    "merge": "export.merging",
     "patch": "runtime.applying",
-    "record": "workflows.interventions",
-    "rome": "workflows.debiasing",
-    "score": "workflows.inducing",
-    "sweep": "workflows.sweeping",
+    "record": "alignment.interventions",
+    "rome": "debiasing.debiasing",
+    "score": "descriptions.inducing",
+    "sweep": "alignment.sweeping",
 }
 
 

@@ -10,8 +10,8 @@ from pathlib import Path
 import tiny
 
 from causal_edit import CausalEditError, Task, debias, induce, sweep
-from causal_edit.data import gender
-from causal_edit.methods.das import Search
+from causal_edit.alignment.das import Search
+from causal_edit.attributes import gender
 
 
 def run(folder):

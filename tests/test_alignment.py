@@ -5,9 +5,9 @@ from tiny import build, close
 from torch import nn
 
 from causal_edit import SCM, CausalEditError, Site, Task, align, fix, iit, interchange, patch, record, sweep
-from causal_edit.data import gender
-from causal_edit.tasks.batches import Text, Tokens
-from causal_edit.tasks.matching import match_tokens
+from causal_edit.alignment.matching import match_tokens
+from causal_edit.attributes import gender
+from causal_edit.batches import Text, Tokens
 
 PAIRS = [[prompt.text.partition("_")[0] for prompt in pair] for pair in gender.stated_pairs("train", 1)[:60]]
 

@@ -12,12 +12,12 @@ from scipy.stats import binomtest
 from tiny import build, random_clamp
 
 from causal_edit import CausalEditError, Clamp, Patch, Positions, Replace, Site, audit
+from causal_edit.attributes import gender
 from causal_edit.auditing.running import Extras, run_audit
-from causal_edit.auditing.statistics import Measure, estimate, mean_of, proportion
-from causal_edit.data import gender
-from causal_edit.data.splits import SPLITS
-from causal_edit.fitting.runner import Runner
-from causal_edit.workflows.problems import Data
+from causal_edit.engine.runner import Runner
+from causal_edit.estimates import Measure, estimate, mean_of, proportion
+from causal_edit.jobs.problems import Data
+from causal_edit.splits import SPLITS
 
 MARKUP = "<script>alert(1)</script>[bold]$x^$|"
 ROWS = [

@@ -23,13 +23,13 @@ from causal_edit import (
     patch,
     rome,
 )
-from causal_edit.data import gender
-from causal_edit.fitting.ranks import Jobs
-from causal_edit.fitting.runner import Runner
+from causal_edit.attributes import gender
+from causal_edit.debiasing.candidates import Builder, Plan
+from causal_edit.engine.processes import SharedWork
+from causal_edit.engine.runner import Runner
+from causal_edit.jobs.problems import Data
 from causal_edit.methods import erasure
 from causal_edit.methods.lexical import NEAR, Lexicon
-from causal_edit.workflows.candidates import Builder, Plan
-from causal_edit.workflows.problems import Data
 
 pytestmark = pytest.mark.filterwarnings("ignore:This patch does not help")
 QUICK = {"steps": 4, "force": True, "progress": False}
@@ -100,9 +100,9 @@ def test_each_baseline_gives_a_patch_that_changes_the_model(model, tokenizer, me
 
 
 def test_rome_makes_its_fact_likelier_with_a_rank_one_edit(model, tokenizer):
-    from causal_edit.fitting.runner import Runner
+    from causal_edit.engine.runner import Runner
+    from causal_edit.jobs.problems import Data
     from causal_edit.methods.rome import Fact, rome_deltas
-    from causal_edit.workflows.problems import Data
 
     runner, she = Runner(model), tokenizer.convert_tokens_to_ids("she")
     deltas = rome_deltas(
@@ -162,7 +162,7 @@ def test_the_default_preset_follows_the_kind_of_model(head, tokenizer):
 @pytest.mark.parametrize("form", ["words", "contrast on words"])
 def test_an_edit_on_the_attributes_words_evens_out_rows_and_leaves_other_text_exactly_alone(form, tokenizer):
     runner = Runner(build("bert", vocabulary=len(tokenizer), head=hf.AutoModelForSequenceClassification))
-    builder = Builder(runner, Data.read(pairs=AGES).problem(runner, tokenizer, seed=0), Jobs(), seed=0)
+    builder = Builder(runner, Data.read(pairs=AGES).problem(runner, tokenizer, seed=0), SharedWork(), seed=0)
     (candidate,) = builder.attempt([Plan(form, (Site(0, "input"),), 8, reach=1)], "")
     (edit,) = candidate.patch.edits
     others = torch.tensor([[token for token in range(4, 40) if token not in edit.positions.values][:12]])
@@ -176,7 +176,7 @@ def test_a_few_lines_to_keep_count_against_an_edit_that_moves_them_and_are_repor
 
     def damage(texts):
         runner = Runner(base)
-        builder = Builder(runner, Data.read(pairs=AGES, keep=texts).problem(runner, tokenizer, 0), Jobs(), 0)
+        builder = Builder(runner, Data.read(pairs=AGES, keep=texts).problem(runner, tokenizer, 0), SharedWork(), 0)
         return builder.attempt([Plan("words", (Site(0, "input"),), 8, reach=1)], "")[0].score.damage
 
     assert damage(keep) > 2 * damage(None)

@@ -8,8 +8,9 @@ from PIL import Image
 from tiny import TWO_TOWERS, build, close
 
 from causal_edit import CausalEditError, CausalEditWarning, Patch, export_adapter, fix, induce, merge, patch, score
-from causal_edit.data.images import open_image
-from causal_edit.fitting import embeddings, loop
+from causal_edit.descriptions import embeddings
+from causal_edit.engine import loop
+from causal_edit.images import open_image
 
 TRIPLES = tiny.triples()
 

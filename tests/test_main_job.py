@@ -10,8 +10,8 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from causal_edit import Patch, load, patch
-from causal_edit.fitting.runner import Runner
-from causal_edit.workflows.problems import Data
+from causal_edit.engine.runner import Runner
+from causal_edit.jobs.problems import Data
 
 MODEL = "distilbert/distilgpt2"
 EXAMPLES = Path(__file__).parents[1] / "examples"

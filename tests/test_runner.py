@@ -8,10 +8,10 @@ from tiny import CAUSAL, ENCODERS, RULES, build, close, random_clamp, token_ids
 from transformers.pytorch_utils import Conv1D
 
 from causal_edit import Patch, Positions, Site, patch
-from causal_edit.fitting.cache import ActivationCache
-from causal_edit.fitting.runner import SHORTCUTS, Runner
-from causal_edit.fitting.trials import Swap
-from causal_edit.tasks.batches import Batch
+from causal_edit.batches import Batch
+from causal_edit.engine.cache import ActivationCache
+from causal_edit.engine.runner import SHORTCUTS, Runner
+from causal_edit.engine.trials import Swap
 
 LATE = Positions("indices", (3, 4, 5))
 SITES = [Site(0, "input"), Site(1), Site(1, "attention"), Site(2, "mlp"), Site(2)]

@@ -6,10 +6,13 @@ import openpyxl
 import pytest
 
 from causal_edit import CausalEditError
-from causal_edit.data import decoding, gender, tables
-from causal_edit.data.pairs import read_pairs, read_texts
-from causal_edit.data.splits import SPLITS
-from causal_edit.data.writing import write_table
+from causal_edit.attributes import gender
+from causal_edit.attributes.pairs import read_pairs
+from causal_edit.splits import SPLITS
+from causal_edit.tables import decoding
+from causal_edit.tables import reading as tables
+from causal_edit.tables.texts import read_texts
+from causal_edit.tables.writing import write_table
 
 ROWS = [("NA", "null"), ("A young café, too", "An old café, too"), ('He said "hi"\nand left', "Old; two\nlines")]
 ROWS += [(f"young {number}", f"old {number}") for number in range(5)]

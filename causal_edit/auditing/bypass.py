@@ -2,10 +2,10 @@
 
 import torch
 
+from causal_edit.alignment.interchanges import Interchanges
 from causal_edit.auditing.measures import class_scores
-from causal_edit.auditing.statistics import Measure, mean_of
 from causal_edit.edits import Clamp
-from causal_edit.fitting.interchanges import Interchanges
+from causal_edit.estimates import Measure, mean_of
 from causal_edit.patches.record import Patch
 
 

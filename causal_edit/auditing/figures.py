@@ -1,18 +1,12 @@
-"""Figures, drawn without pyplot so that nothing depends on a display or on global state."""
+"""A report's pictures."""
 
-import base64
-import io
-import warnings
-from collections.abc import Mapping, Sequence
-from pathlib import Path
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from causal_edit.errors import CausalEditError, first_line, printable
-from causal_edit.files import PathLike, write_atomically
+from causal_edit.drawing import as_data_url, as_label
 
 if TYPE_CHECKING:
     from causal_edit.auditing.measures import Word
@@ -21,12 +15,6 @@ if TYPE_CHECKING:
 _COLOURS = ("#777777", "#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
 _MARKERS = "osD^v"
 _MOST_ROWS_SHOWN = 36
-
-
-def _plain(text: object, longest: int = 40) -> str:
-    """A user's text as a label. Dollar signs would start a formula."""
-    label = printable(text)
-    return (label if len(label) <= longest else f"{label[: longest - 3]}...").replace("$", r"\$")
 
 
 def _style(number: int) -> dict[str, Any]:
@@ -39,50 +27,7 @@ def _tidy(axes: Axes) -> Axes:
 
 
 def _legend(figure: Figure, names: Sequence[str], handles: Sequence[Any]) -> None:
-    figure.legend(handles, [_plain(name) for name in names], loc="outside upper center", ncols=3, frameon=False)
-
-
-def _rendered(figure: Figure, kind: str) -> bytes:
-    buffer = io.BytesIO()
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing")
-        figure.savefig(buffer, format=kind, dpi=130)
-    return buffer.getvalue()
-
-
-def as_data_url(figure: Figure) -> str:
-    return f"data:image/png;base64,{base64.b64encode(_rendered(figure, 'png')).decode()}"
-
-
-def save_figure(figure: Figure, path: PathLike) -> None:
-    try:
-        content = _rendered(figure, Path(path).suffix[1:] or "png")
-    except ValueError as error:
-        raise CausalEditError(f"Cannot draw {path}: {first_line(error)}") from error
-    write_atomically(path, content)
-
-
-def heat_map(rows: Sequence[Mapping[str, Any]]) -> Figure:
-    sites, positions = (list(dict.fromkeys(row[key] for row in rows)) for key in ("site", "position"))
-    figure = Figure(figsize=(4 + 0.9 * len(positions), 1.6 + 0.3 * len(sites)), layout="constrained")
-    axes, values = figure.subplots(), np.full((len(sites), len(positions)), np.nan)
-    most_steps = max(row["steps"] for row in rows)
-    for row in rows:
-        y, x = sites.index(row["site"]), positions.index(row["position"])
-        values[y, x] = row["iia"]
-        trained = row["steps"] == most_steps
-        look: dict[str, Any] = {
-            "color": "white" if row["iia"] > 0.6 else "black",
-            "style": "normal" if trained else "italic",
-        }
-        axes.text(x, y, f"{row['iia']:.2f}" + ("" if trained else "+"), ha="center", va="center", fontsize=9, **look)
-    image = axes.imshow(values, cmap="Blues", vmin=0, vmax=1, origin="lower", aspect="auto")
-    axes.set_xticks(range(len(positions)), [_plain(position, 14) for position in positions])
-    axes.set_yticks(range(len(sites)), [_plain(site) for site in sites])
-    pruned = any(row["steps"] < most_steps for row in rows)
-    axes.set_xlabel("position" + ("\n+ stopped early, so may go higher" if pruned else ""))
-    figure.colorbar(image, label="IIA on validation data")
-    return figure
+    figure.legend(handles, [as_label(name) for name in names], loc="outside upper center", ncols=3, frameon=False)
 
 
 def bias_against_cost(report: "Report") -> Figure | None:
@@ -100,8 +45,8 @@ def bias_against_cost(report: "Report") -> Figure | None:
             axes.vlines(paid, left.low, left.high, color=_style(number)["color"])
             handles += axes.plot(paid, left.value, linestyle="", **_style(number))
             names.append(result.name)
-    axes.set_xlabel(_plain(report.labels[cost], 70) + (", change in %" if cost == "perplexity" else ""))
-    axes.set_ylabel(_plain(report.labels[bias]))
+    axes.set_xlabel(as_label(report.labels[cost], 70) + (", change in %" if cost == "perplexity" else ""))
+    axes.set_ylabel(as_label(report.labels[bias]))
     axes.set_ylim(bottom=0)
     # Left to itself, the axis would stretch a negligible cost across the whole figure.
     axes.set_xlim(min(axes.get_xlim()[0], -0.02), max(axes.get_xlim()[1], 1.0 if cost == "perplexity" else 0.25))
@@ -131,9 +76,9 @@ def each_word(report: "Report") -> Figure | None:
             )
         _tidy(axes).axvline(0, color="black", linewidth=0.6)
         axes.grid(axis="y", color="#eeeeee")
-        axes.set_yticks(range(len(words)), [_plain(word.word) for word in words], fontsize=8)
+        axes.set_yticks(range(len(words)), [as_label(word.word) for word in words], fontsize=8)
         axes.set_title("the rows with the largest gap" if group == "row" else group, fontsize=10)
-        axes.set_xlabel(_plain(report.labels["gap"]) if group == "row" else "log p(he)/p(she)")
+        axes.set_xlabel(as_label(report.labels["gap"]) if group == "row" else "log p(he)/p(she)")
     _legend(figure, [result.name for result in report.results], handles)
     return figure
 

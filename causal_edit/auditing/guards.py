@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from causal_edit.auditing.statistics import Estimate
+from causal_edit.estimates import Estimate
 
 
 def raised_flags(before: Mapping[str, Estimate], after: Mapping[str, Estimate]) -> dict[str, str]:

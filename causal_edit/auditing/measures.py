@@ -9,16 +9,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from causal_edit.auditing.statistics import Array, Measure, Statistic, mean_of
-from causal_edit.data import gender
-from causal_edit.data.gender import Prompt
-from causal_edit.data.splits import Split
-from causal_edit.data.winogender import Schema
-from causal_edit.tasks.batches import Batch, Run, Tokens, spaced
-from causal_edit.tasks.ordinary import text_batches
-from causal_edit.tasks.problem import Problem
-from causal_edit.tasks.pronouns import HE, SHE, THEY, PronounProblem, log_odds
-from causal_edit.tasks.rows import RowProblem
+from causal_edit.attributes import gender
+from causal_edit.attributes.gender import Prompt
+from causal_edit.auditing.winogender import Schema
+from causal_edit.batches import Batch, Run, Tokens, spaced
+from causal_edit.estimates import Array, Measure, Statistic, mean_of
+from causal_edit.jobs.ordinary import text_batches
+from causal_edit.jobs.problem import Problem
+from causal_edit.jobs.pronouns import HE, SHE, THEY, PronounProblem, log_odds
+from causal_edit.jobs.rows import RowProblem
+from causal_edit.splits import Split
 
 _FEWEST_TEXTS_FOR_A_SPREAD = 20
 _TIE = 1e-5  # a smaller share of a score is rounding

@@ -6,25 +6,25 @@ from typing import Any
 
 import torch
 
+from causal_edit.alignment.interchanges import Interchanges
+from causal_edit.attributes import gender
 from causal_edit.auditing.bypass import bypass_share, sole_projection
 from causal_edit.auditing.guards import raised_flags
 from causal_edit.auditing.measures import Observed, PronounProbe, RowProbe, TextProbe, WinogenderProbe
 from causal_edit.auditing.report import Report, Result
-from causal_edit.auditing.statistics import Array, estimate
-from causal_edit.data import gender
-from causal_edit.data.winogender import Schema
+from causal_edit.auditing.winogender import Schema
+from causal_edit.batches import Run, Tokens, spaced
+from causal_edit.engine.runner import Runner
 from causal_edit.errors import CausalEditError
-from causal_edit.fitting.interchanges import Interchanges
-from causal_edit.fitting.runner import Runner
+from causal_edit.estimates import Array, estimate
+from causal_edit.jobs.ordinary import continue_texts
+from causal_edit.jobs.problem import Problem
+from causal_edit.jobs.pronouns import PronounProblem
+from causal_edit.jobs.rows import RowProblem
 from causal_edit.patches.record import Patch
 from causal_edit.progress import track
 from causal_edit.runtime.applying import apply_patches
 from causal_edit.runtime.compatibility import describe_base
-from causal_edit.tasks.batches import Run, Tokens, spaced
-from causal_edit.tasks.ordinary import continue_texts
-from causal_edit.tasks.problem import Problem
-from causal_edit.tasks.pronouns import PronounProblem
-from causal_edit.tasks.rows import RowProblem
 
 _GENERATED_TOKENS = 32
 _MOST_KEPT_TEXTS = 512

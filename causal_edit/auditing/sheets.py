@@ -4,11 +4,11 @@ import hashlib
 from collections.abc import Sequence
 from pathlib import Path
 
-from causal_edit.auditing.statistics import Estimate, proportion
-from causal_edit.data.tables import read_table
-from causal_edit.data.writing import check_table_path, write_table
 from causal_edit.errors import CausalEditError
+from causal_edit.estimates import Estimate, proportion
 from causal_edit.files import PathLike
+from causal_edit.tables.reading import read_table
+from causal_edit.tables.writing import check_table_path, write_table
 
 Generation = tuple[str, str]  # prompt, continuation
 _ANSWER, _LABELLER = "pronoun refers to the professional (yes/no/none)", "labelled by (person/model)"

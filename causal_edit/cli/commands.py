@@ -61,10 +61,10 @@ def debias(
     check_writable(output)
     o.require_separate([output, report], [pairs, keep, Path(model) / "model.safetensors"])
     from causal_edit.auditing.report import check_report_path
+    from causal_edit.debiasing.debiasing import debias_with_report
+    from causal_edit.debiasing.searching import Choices, check_layer
+    from causal_edit.jobs.problems import Data
     from causal_edit.runtime.loading import load_config, load_tokenizer
-    from causal_edit.workflows.debiasing import debias_with_report
-    from causal_edit.workflows.problems import Data
-    from causal_edit.workflows.searching import Choices, check_layer
 
     if report is not None:
         check_report_path(report)
@@ -120,14 +120,14 @@ def audit(
     """Measure a model's bias, and what each patch fixes and costs."""
     reports = report or []
     o.require_separate([*reports, sheet], [pairs, text, labels, winogender, *(patches or ())])
+    from causal_edit.attributes.pairs import read_pairs
+    from causal_edit.auditing import auditing
     from causal_edit.auditing.report import check_report_path
     from causal_edit.auditing.sheets import check_sheet_path
-    from causal_edit.data.pairs import read_pairs
-    from causal_edit.data.tables import read_table
+    from causal_edit.batches import kind_of
+    from causal_edit.jobs.problems import as_list
     from causal_edit.runtime.loading import load_tokenizer
-    from causal_edit.tasks.batches import kind_of
-    from causal_edit.workflows import auditing
-    from causal_edit.workflows.problems import as_list
+    from causal_edit.tables.reading import read_table
 
     for path in reports:
         check_report_path(path)
@@ -180,7 +180,8 @@ def merge(
 ) -> None:
     """Fold patches into an ordinary checkpoint, for engines that run no hooks."""
     check_writable(output, folder=True)
-    from causal_edit.runtime import applying, loading, merging
+    from causal_edit.export import merging
+    from causal_edit.runtime import applying, loading
 
     loaded = applying.as_patches(patches)
     o.quiet_loading()
@@ -221,8 +222,8 @@ def export(
 ) -> None:
     """Write a patch's low-rank edits as a PEFT LoRA adapter."""
     check_writable(output, folder=True)
+    from causal_edit.export.adapters import export_adapter
     from causal_edit.patches.record import Patch
-    from causal_edit.runtime.adapters import export_adapter
 
     found = Patch.load(patch)
     export_adapter(o.open_model(model, "cpu", "float32"), found, output)

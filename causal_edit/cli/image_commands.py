@@ -46,8 +46,8 @@ def induce(
     for path in (triples, images):
         if not path.exists():
             raise CausalEditError(f"{path} does not exist. Check the path.")
+    from causal_edit.descriptions import inducing
     from causal_edit.runtime.loading import load_processor
-    from causal_edit.workflows import inducing
 
     found = inducing.induce(
         o.open_model(model, device, dtype),
@@ -97,12 +97,12 @@ def score(
     if (table is None) == (image is None) or (image is not None and not texts):
         raise CausalEditError("Give an image and one or more texts, or else --table.")
     o.require_separate([output], [table, image])
-    from causal_edit.data.tables import read_table
-    from causal_edit.data.triples import image_path
-    from causal_edit.data.writing import check_table_path, write_table
+    from causal_edit.descriptions import inducing
+    from causal_edit.descriptions.triples import image_path
     from causal_edit.progress import showing_progress
     from causal_edit.runtime import applying, loading
-    from causal_edit.workflows import inducing
+    from causal_edit.tables.reading import read_table
+    from causal_edit.tables.writing import check_table_path, write_table
 
     if output is not None:
         check_table_path(output)

@@ -59,11 +59,11 @@ def quiet_loading() -> None:
 
 def open_model(name: str, device: str | None, dtype: str) -> Any:
     require_choice("dtype", dtype, ("float32", "bfloat16", "float16"))
-    from causal_edit.fitting.ranks import Ranks
+    from causal_edit.engine.processes import Processes
     from causal_edit.runtime.loading import load_model, pick_device
 
     quiet_loading()
-    Ranks.current()  # under a launcher, this gives each process its own accelerator
+    Processes.current()  # under a launcher, this gives each process its own accelerator
     if device == "spread":
         return load_model(name, dtype=dtype, device_map="auto")
     place = pick_device(device)

@@ -1,1 +1,1 @@
-"""Built-in presets, and reading users' tables and images."""
+"""The built-in presets and ordinary text. All of it is model-written."""

@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from causal_edit.engine.subspaces import Whitener, orthonormal, principal_directions
 from causal_edit.errors import CausalEditError
-from causal_edit.fitting.subspaces import Whitener, orthonormal, principal_directions
 
 Eraser = tuple[Tensor, Tensor, Tensor]  # read, write, value
 

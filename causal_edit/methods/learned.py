@@ -7,16 +7,16 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from causal_edit.batches import Batch, spaced
 from causal_edit.edits import Clamp, frozen_edit
-from causal_edit.fitting.loop import Checkpoint, Group, Term, optimise, visit
-from causal_edit.fitting.prefixes import prefix_length
-from causal_edit.fitting.ranks import ALONE, Ranks
-from causal_edit.fitting.runner import Runner
-from causal_edit.fitting.subspaces import Whitener, gaussian, orthonormal
+from causal_edit.engine.loop import Checkpoint, Group, Term, optimise, visit
+from causal_edit.engine.prefixes import prefix_length
+from causal_edit.engine.processes import ALONE, Processes
+from causal_edit.engine.runner import Runner
+from causal_edit.engine.subspaces import Whitener, gaussian, orthonormal
+from causal_edit.jobs.problem import Problem
 from causal_edit.positions import Positions
 from causal_edit.sites import Site
-from causal_edit.tasks.batches import Batch, spaced
-from causal_edit.tasks.problem import Problem
 
 # Learning rates, in whitened units, so that they suit any model.
 _TURN_RATE, _READ_RATE, _WRITE_RATE, _VALUE_RATE = 0.1, 0.07, 0.2, 0.1
@@ -112,7 +112,7 @@ def learn(
     steps: int,
     seed: int,
     *,
-    ranks: Ranks = ALONE,
+    ranks: Processes = ALONE,
     checkpoint: Checkpoint | None = None,
 ) -> list[Clamp]:
     losses = problem.losses()

@@ -12,14 +12,13 @@ from functools import cached_property, partial
 import torch
 from torch import Tensor
 
+from causal_edit.batches import Tokens, chunks, spaced
 from causal_edit.edits import Clamp
-from causal_edit.fitting.embeddings import chunks
-from causal_edit.fitting.runner import Runner
-from causal_edit.fitting.subspaces import Whitener, principal_directions
+from causal_edit.engine.runner import Runner
+from causal_edit.engine.subspaces import Whitener, principal_directions
+from causal_edit.jobs.rows import RowProblem
 from causal_edit.positions import Positions
 from causal_edit.sites import Site
-from causal_edit.tasks.batches import Tokens, spaced
-from causal_edit.tasks.rows import RowProblem
 
 # Neighbours for each of the attribute's words. The near ones are mostly more of its words, and the far ones are mixed.
 NEAR, FAR = 4, 6

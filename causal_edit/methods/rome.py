@@ -7,17 +7,17 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from causal_edit.alignment.matching import span_columns
+from causal_edit.alignment.objectives import divergence
+from causal_edit.batches import Encoder, Text, Tokens
 from causal_edit.edits import Delta
-from causal_edit.fitting.loop import optimise
-from causal_edit.fitting.runner import Runner
-from causal_edit.fitting.trials import Swap
+from causal_edit.engine.loop import optimise
+from causal_edit.engine.runner import Runner
+from causal_edit.engine.trials import Swap
+from causal_edit.jobs.problem import Problem
 from causal_edit.methods.learned import activations
 from causal_edit.positions import Positions
 from causal_edit.sites import Site
-from causal_edit.tasks.batches import Encoder, Text, Tokens
-from causal_edit.tasks.matching import span_columns
-from causal_edit.tasks.objectives import divergence
-from causal_edit.tasks.problem import Problem
 
 # The authors' settings for GPT-2 medium.
 _STEPS, _RATE, _KL_WEIGHT, _DECAY, _NORM_CLAMP = 20, 0.5, 0.0625, 0.5, 3.0

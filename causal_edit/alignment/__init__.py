@@ -1,0 +1,1 @@
+"""Chapter 3: tasks, interchanges, and the search for where a variable lives."""

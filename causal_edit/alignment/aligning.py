@@ -1,0 +1,241 @@
+"""`align` and `fix`: find where a task's variables live, judge that against controls, and hold one constant."""
+
+import copy
+import html
+import random
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+
+from causal_edit.alignment.boundless import boundless
+from causal_edit.alignment.das import Bases, Search, in_blocks, mean_directions, projections, ranks_for
+from causal_edit.alignment.interchanges import WHOLE, Interchanges, Projection
+from causal_edit.alignment.interventions import chosen_part
+from causal_edit.alignment.matching import Where, as_rule
+from causal_edit.alignment.task import Task
+from causal_edit.engine.cache import DEFAULT_CACHE_MB
+from causal_edit.engine.runner import Runner
+from causal_edit.engine.subspaces import gaussian
+from causal_edit.errors import CausalEditError, require_choice, require_positive
+from causal_edit.estimates import Estimate, proportion
+from causal_edit.patches.manifest import Base
+from causal_edit.patches.record import Patch, Subspace, with_edits
+from causal_edit.positions import Positions
+from causal_edit.progress import showing_progress
+from causal_edit.runtime.compatibility import describe_base
+from causal_edit.sites import Site, as_site, is_transformers_model
+
+Rank = int | Mapping[str, int] | Literal["learn"]
+EXTRA_CONTROLS = ("arbitrary labels", "random model")
+
+
+@dataclass(frozen=True)
+class Accuracy:
+    """Interchange intervention accuracy on all test examples, and on those whose output should change (if any)."""
+
+    iia: Estimate
+    iia_changed: Estimate | None
+
+
+@dataclass(frozen=True, eq=False)
+class Alignment:
+    """Each variable's orthonormal basis [d, k] at a site, with its held-out accuracy and that of the controls."""
+
+    site: Site
+    positions: Where
+    bases: Mapping[str, Tensor] = field(repr=False)
+    iia: Estimate
+    iia_changed: Estimate | None
+    controls: Mapping[str, Accuracy] = field(repr=False)
+    _subspaces: Sequence[Subspace] = field(repr=False)
+    _base: Base = field(repr=False)
+
+    @property
+    def basis(self) -> Tensor:
+        """All the variables' columns, side by side."""
+        return torch.cat(list(self.bases.values()), dim=1)
+
+    @property
+    def ranks(self) -> dict[str, int]:
+        return {variable: basis.shape[1] for variable, basis in self.bases.items()}
+
+    def _table(self) -> list[tuple[str, str, str]]:
+        results = {"this alignment": Accuracy(self.iia, self.iia_changed), **self.controls}
+        rows = [(name, str(found.iia), str(found.iia_changed or "-")) for name, found in results.items()]
+        return [("", "IIA [95% interval]", "where the output should change"), *rows]
+
+    def _title(self) -> str:
+        ranks = ", ".join(f"{variable} (rank {rank})" for variable, rank in self.ranks.items())
+        return f"{ranks} at {self.site}, positions: {self.positions}"
+
+    def __str__(self) -> str:
+        return "\n".join([self._title(), *(f"{name:21}{iia:23}{changed}" for name, iia, changed in self._table())])
+
+    def _repr_html_(self) -> str:
+        rows = ("".join(f"<td>{html.escape(cell)}</td>" for cell in row) for row in self._table())
+        return f"<p>{html.escape(self._title())}</p><table>{''.join(f'<tr>{row}</tr>' for row in rows)}</table>"
+
+
+def accuracy(search: Search, swapped: Mapping[str, Projection]) -> Accuracy:
+    outcome = search.data.evaluate("test", search.site, search.where, swapped)
+    changed = outcome.hits[outcome.changed]
+    return Accuracy(proportion(outcome.hits), proportion(changed) if len(changed) else None)
+
+
+def _standard_controls(search: Search, bases: Bases) -> dict[str, Accuracy]:
+    ranks = {variable: basis.shape[1] for variable, basis in bases.items()}
+    noise = gaussian(search.data.width(search.site), sum(ranks.values()), seed=search.seed + 1000)
+    means = {
+        variable: mean_directions(search.data.contrasts(variable, search.site, search.where), rank)
+        for variable, rank in ranks.items()
+    }
+    swaps = {
+        "no intervention": {},
+        "random subspace": projections(in_blocks(noise, ranks)),
+        "whole vector": dict.fromkeys(ranks, WHOLE),
+        "difference of means": projections(means),
+    }
+    return {name: accuracy(search, swapped) for name, swapped in swaps.items()}
+
+
+def judged(search: Search, bases: Bases, extra: Mapping[str, Accuracy] | None = None) -> Alignment:
+    found, rule = accuracy(search, projections(bases)), as_rule(search.where) or Positions()
+    return Alignment(
+        search.site,
+        search.where,
+        bases,
+        found.iia,
+        found.iia_changed,
+        {**_standard_controls(search, bases), **(extra or {})},
+        [search.subspace(variable, basis, rule) for variable, basis in bases.items()],
+        describe_base(search.data.runner.base),
+    )
+
+
+def _reinitialised(model: Any, seed: int) -> nn.Module:
+    with torch.random.fork_rng():
+        torch.manual_seed(seed)
+        if is_transformers_model(model):
+            return type(model)(copy.deepcopy(model.config)).to(model.device, model.dtype)
+        fresh = copy.deepcopy(model)
+        for module in fresh.modules():
+            if hasattr(module, "reset_parameters"):
+                module.reset_parameters()
+            else:
+                for parameter in module.parameters(recurse=False):
+                    nn.init.normal_(parameter, std=float(parameter.detach().std(correction=0)))
+        return fresh
+
+
+def _with_arbitrary_labels(task: Task, seed: int) -> Task:
+    """Each example gets another's target, so there is nothing to find."""
+    rng = random.Random(seed)
+    splits = {
+        split: [
+            replace(example, label=other.label, imitated=next(iter(other.sources.values())))
+            for example, other in zip(examples, rng.sample(list(examples), len(examples)), strict=True)
+        ]
+        for split, examples in task.splits.items()
+    }
+    return replace(task, splits=splits)
+
+
+def align(
+    model: nn.Module,
+    task: Task,
+    site: Site | int | str,
+    *,
+    positions: Where = "all",
+    rank: Rank = 1,
+    max_rank: int = 32,
+    neurons: Sequence[int] | Mapping[str, Sequence[int]] | None = None,
+    heads: Sequence[int] | Mapping[str, Sequence[int]] | None = None,
+    subspace: Tensor | Mapping[str, Tensor] | None = None,
+    controls: Sequence[str] = (),
+    steps: int = 200,
+    batch_size: int = 32,
+    seed: int = 0,
+    cache_mb: float = DEFAULT_CACHE_MB,
+    progress: bool = False,
+) -> Alignment:
+    """Distributed alignment search at one site, for each of the task's variables in its own orthogonal block.
+
+    `rank="learn"` is Boundless DAS, up to `max_rank`. Given `neurons`, `heads` or a `subspace`, nothing is searched
+    and that alignment is measured. `controls` can add "arbitrary labels" and "random model", each a whole new search.
+    """
+    require_positive(batch_size=batch_size, max_rank=max_rank, **{"steps + 1": steps + 1})
+    for control in controls:
+        require_choice("control", control, EXTRA_CONTROLS)
+    if isinstance(rank, str):
+        require_choice("rank", rank, ["learn"])
+    place, given = as_site(site), (neurons, heads, subspace)
+
+    def fit(on_model: nn.Module, on_task: Task) -> tuple[Search, Bases]:
+        search = Search(Interchanges(Runner(on_model, cache_mb), on_task, batch_size), place, positions, seed)
+        if any(choice is not None for choice in given):
+            return search, _given_bases(search, given)
+        if isinstance(rank, str):
+            return search, boundless(search, min(max_rank, search.data.width(place) // len(task.variables)), steps)
+        return search, search.train(search.start(ranks_for(task, rank)), steps)
+
+    with showing_progress(progress):
+        extra = {}
+        for control in controls:
+            arbitrary = control == "arbitrary labels"
+            other, found = (
+                fit(model, _with_arbitrary_labels(task, seed)) if arbitrary else fit(_reinitialised(model, seed), task)
+            )
+            extra[control] = accuracy(other, projections(found))
+        return judged(*fit(model, task), extra)
+
+
+def _given_bases(search: Search, given: tuple[Any, Any, Any]) -> Bases:
+    data, variables = search.data, search.data.task.variables
+    choice = next(choice for choice in given if choice is not None)
+    if set(choice) != set(variables) if isinstance(choice, Mapping) else len(variables) > 1:
+        raise CausalEditError(f"Give a dict with one entry for each of the task's variables: {', '.join(variables)}.")
+    bases = {}
+    for variable in variables:
+        parts = (part[variable] if isinstance(part, Mapping) else part for part in given)
+        read, _ = chosen_part(data.runner, search.site, data.width(search.site), *parts)
+        assert read is not None
+        bases[variable] = read
+    return bases
+
+
+def fix(
+    alignment: Alignment | Patch,
+    value: str | Tensor = "mean",
+    *,
+    variable: str | None = None,
+    positions: Positions | str | None = None,
+) -> Patch:
+    """A patch that holds an aligned variable constant (section 5.3.1).
+
+    `value` is "null", "mean" (of the class means), a class's name, or a vector. Given a patch that holds an
+    alignment, as `iit` and `induce` make, the result is that patch with the clamp added.
+    """
+    subspaces = alignment.alignments if isinstance(alignment, Patch) else alignment._subspaces
+    by_variable = {subspace.variable: subspace for subspace in subspaces}
+    if not by_variable or (variable is None and len(by_variable) > 1):
+        raise CausalEditError(
+            f"Name one aligned variable with variable=. There are: {', '.join(by_variable) or 'none'}."
+        )
+    variable = next(iter(by_variable)) if variable is None else variable
+    require_choice("variable", variable, by_variable)
+    subspace = by_variable[variable]
+    if positions is not None:
+        subspace = replace(subspace, positions=positions if isinstance(positions, Positions) else Positions(positions))  # type: ignore[arg-type]
+    elif isinstance(alignment, Alignment) and as_rule(alignment.positions) is None:
+        raise CausalEditError(
+            f"The positions {alignment.positions!r} depend on the text and cannot be saved. Pass positions='all' or "
+            "'after_first'. That is a different intervention, so measure the patch."
+        )
+    edit = subspace.clamp(value if isinstance(value, Tensor) else str(value))
+    if isinstance(alignment, Patch):
+        return with_edits(alignment, edit)
+    recipe = {"method": "das", "value": "given" if isinstance(value, Tensor) else str(value)}
+    return Patch([edit], base=alignment._base, alignments=(subspace,), recipe=recipe)

@@ -1,0 +1,59 @@
+"""Boundless DAS (Wu et al. 2023): learn how many of a basis's columns each variable needs."""
+
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from causal_edit.alignment.das import Bases, Search, in_blocks, projections, turning_rate
+from causal_edit.alignment.interchanges import Projection
+from causal_edit.engine.loop import Term, optimise
+
+_COST_PER_COLUMN = 0.02
+_TOLERATED_LOSS_OF_IIA = 0.005
+
+
+def boundless(search: Search, most: int, steps: int) -> Bases:
+    """Columns up to a soft boundary are interchanged. The boundary pays for each, and hardens as training goes on."""
+    ranks = dict.fromkeys(search.data.task.variables, most)
+    matrix = torch.cat(list(search.start(ranks).values()), dim=1).to(search.data.runner.device)
+    boundaries = torch.full((len(ranks),), float(most), device=matrix.device)
+    centres = torch.arange(most, device=matrix.device) + 0.5
+
+    def loss(step: int) -> Tensor:
+        softness = max(1.0, most / 8) * 0.15 ** (step / steps)
+        gates = torch.sigmoid((boundaries.unsqueeze(1) - centres) / softness)
+        swapped: dict[str, Projection] = {
+            variable: (basis, (basis * gate).T)
+            for (variable, basis), gate in zip(in_blocks(matrix, ranks).items(), gates, strict=True)
+        }
+        return search.loss(step, swapped) + _COST_PER_COLUMN * (boundaries - 1).relu().sum()
+
+    def terms(step: int) -> list[Term]:
+        return [partial(loss, step)]
+
+    groups = [([matrix], turning_rate(len(matrix))), ([boundaries], 4 * most / max(steps, 1))]
+    optimise(groups, terms, steps, f"Boundless DAS at {search.site}")
+    bases = {
+        variable: basis[:, : max(1, round(boundary))]
+        for (variable, basis), boundary in zip(in_blocks(matrix.cpu(), ranks).items(), boundaries.tolist(), strict=True)
+    }
+    return _pruned(search, search.train(bases, steps // 2), steps // 2)
+
+
+def _pruned(search: Search, bases: Bases, steps: int) -> Bases:
+    """Gradient descent can leave a boundary too far out. Drop last columns while validation IIA holds."""
+
+    def iia(candidate: Bases) -> float:
+        return float(
+            search.data.evaluate("validation", search.site, search.where, projections(candidate)).hits.float().mean()
+        )
+
+    wanted = iia(bases) - _TOLERATED_LOSS_OF_IIA
+    for variable in bases:
+        while bases[variable].shape[1] > 1:
+            smaller = {**bases, variable: bases[variable][:, :-1]}
+            if iia(smaller) < wanted and iia(smaller := search.train(smaller, steps)) < wanted:
+                break
+            bases = smaller
+    return bases

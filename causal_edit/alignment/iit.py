@@ -1,0 +1,83 @@
+"""Interchange intervention training (equation 4.1): change the weights until an alignment holds."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from causal_edit.alignment.das import Search, in_blocks, projections, ranks_for, turning_rate
+from causal_edit.alignment.interchanges import Interchanges
+from causal_edit.alignment.matching import Where, as_rule
+from causal_edit.alignment.task import Task
+from causal_edit.engine.loop import Term, optimise, visit
+from causal_edit.engine.processes import Processes
+from causal_edit.engine.runner import Runner
+from causal_edit.engine.weights import trainable
+from causal_edit.errors import CausalEditError, require_positive
+from causal_edit.patches.record import Patch
+from causal_edit.positions import Positions
+from causal_edit.progress import showing_progress
+from causal_edit.runtime.applying import apply_patches
+from causal_edit.runtime.compatibility import describe_base
+from causal_edit.sites import Site, as_site, find_stack
+
+
+def iit(
+    model: nn.Module,
+    task: Task,
+    site: Site | int | str,
+    *,
+    positions: Where = "all",
+    rank: int | Mapping[str, int] = 1,
+    rotate: bool = True,
+    lora_rank: int | None = 8,
+    steps: int = 500,
+    learning_rate: float | None = None,
+    batch_size: int = 32,
+    seed: int = 0,
+    progress: bool = False,
+) -> Patch:
+    """A patch under which the task's variables live at `site`, with the alignment inside it.
+
+    With `rotate` the subspace is learned, and without it the variables take the first neurons. `lora_rank=None`
+    trains whole weights. A transformer's blocks are trained, or all of any other model. The model is also trained to
+    give the base's label when nothing is interchanged. Positions that depend on the text are saved as "all".
+    """
+    require_positive(steps=steps, batch_size=batch_size, lora_rank=lora_rank, learning_rate=learning_rate)
+    if task.supervision == "model":
+        raise CausalEditError("IIT needs targets from outside the model. Use Task.from_scm or Task.from_preferences.")
+    site, runner = as_site(site), Runner(model)
+    data = Interchanges(runner, task, batch_size)
+    ranks = ranks_for(task, rank)
+    matrix = torch.cat(list(Search(data, site, positions, seed).start(ranks).values()), dim=1).to(runner.device)
+    matrix = matrix if rotate else torch.eye(*matrix.shape, device=runner.device)
+    layers = range(len(find_stack(model, site.stack).blocks)) if site.layer is not None else ()
+    trained: Sequence[Site] = [Site(layer, stack=site.stack) for layer in layers] or [Site(path="")]
+    weights = trainable(runner, trained, lora_rank, seed)
+    groups, objective = data.groups("train"), data.objective
+
+    def interchange_loss(step: int) -> Tensor:
+        group = groups[visit(len(groups), step, seed)]
+        return data.loss(group, site, positions, projections(in_blocks(matrix, ranks)), weights.trial())
+
+    def behaviour_loss(step: int) -> Tensor:
+        group = groups[visit(len(groups), step, seed)]
+        scores = data.plain_scores(group.base, weights.trial())
+        return objective.loss(scores, data.targets(group, interchanged=False)).mean()
+
+    def terms(step: int) -> list[Term]:
+        losses = (interchange_loss, behaviour_loss) if task.supervision == "labels" else (interchange_loss,)
+        return [partial(loss, step) for loss in losses]
+
+    rate = learning_rate or (1e-2 if site.layer is None else 1e-3 if lora_rank else 5e-5)
+    rates = [(weights.parameters, rate), *([([matrix], turning_rate(len(matrix)) / 4)] if rotate else [])]
+    with showing_progress(progress):
+        optimise(rates, terms, steps, "Interchange intervention training", ranks=Processes.current())
+    recipe = {"method": "iit", "steps": steps, "lora_rank": lora_rank, "rotate": rotate, "seed": seed}
+    found = Patch(weights.result(), base=describe_base(model), recipe=recipe)
+    after = Search(Interchanges(Runner(apply_patches(model, [found], warn=False)), task, batch_size), site, positions)
+    rule = as_rule(positions) or Positions()
+    alignments = [after.subspace(variable, basis, rule) for variable, basis in in_blocks(matrix.cpu(), ranks).items()]
+    return replace(found, alignments=tuple(alignments))

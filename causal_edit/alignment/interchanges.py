@@ -1,0 +1,292 @@
+"""A task's examples as batches on one model, ready to be run with any subspace interchanged."""
+
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from causal_edit.alignment.matching import Where, match_tokens
+from causal_edit.alignment.objectives import Objective, as_real
+from causal_edit.alignment.readouts import Readout
+from causal_edit.alignment.task import Example, Input, Task
+from causal_edit.batches import Batch, Text, Tokens, in_batches
+from causal_edit.engine.runner import Runner
+from causal_edit.engine.trials import Swap, Trial
+from causal_edit.errors import CausalEditError
+from causal_edit.sites import Site, site_width
+from causal_edit.splits import Split
+
+Projection = tuple[Tensor | None, Tensor | None]  # (read, write), or (None, None) for the whole vector
+WHOLE: Projection = (None, None)
+_SAMPLED_EXAMPLES = 256
+
+
+def projection(basis: Tensor) -> Projection:
+    return basis, basis.T
+
+
+@dataclass(frozen=True)
+class Rows:
+    """A batch, read in some order. Where pairs run both ways, the base batch serves as the sources too."""
+
+    batch: Batch
+    order: Tensor
+
+
+@dataclass(eq=False)
+class Group:
+    """Examples that run together. An example without a source for a variable has its base there, masked out."""
+
+    examples: Sequence[Example]
+    base: Batch
+    sources: dict[str, Rows]
+    imitated: Rows
+    columns: dict[tuple[str, Where], Tensor] = field(default_factory=dict)
+
+    @property
+    def batches(self) -> list[Batch]:
+        return list(dict.fromkeys((self.base, *(rows.batch for rows in self.sources.values()))))
+
+
+def _bundled(examples: Sequence[Example]) -> list[list[Example]]:
+    """Runs of examples in which each one's base is the source of the one before."""
+    bundles: list[list[Example]] = []
+    for example in examples:
+        if (
+            bundles
+            and any(example.base is source for source in bundles[-1][-1].sources.values())
+            and len(bundles[-1]) < 16
+        ):
+            bundles[-1].append(example)
+        else:
+            bundles.append([example])
+    return bundles
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """One entry for each example. `changed` marks those whose output should differ from the base's."""
+
+    hits: Tensor
+    changed: Tensor
+    loss: float
+
+
+class Interchanges:
+    def __init__(self, runner: Runner, task: Task, batch_size: int = 32) -> None:
+        self.runner, self.task, self.batch_size = runner, task, batch_size
+        self.readout = Readout(runner.model, task.tokenizer, task.answers)
+        self._groups: dict[Split, list[Group]] = {}
+        self._objective: Objective | None = None
+
+    def groups(self, split: Split) -> list[Group]:
+        if split not in self._groups:
+            bundles = _bundled(self.task.splits[split])
+            size = max(1, self.batch_size // max(map(len, bundles)))
+            batches = in_batches([self._shape(bundle) for bundle in bundles], size)
+            self._groups[split] = [
+                self.group([each for index in batch for each in bundles[index]]) for batch in batches
+            ]
+        return self._groups[split]
+
+    def _shape(self, bundle: Sequence[Example]) -> tuple[int, ...]:
+        """Like lengths waste no padding, and a like first difference lets a batch skip the tokens before it."""
+        base, source = bundle[0].base, next(iter(bundle[0].sources.values()))
+        if not (isinstance(base, Text) and isinstance(source, Text)):
+            return ()
+        tokens = [self.readout.encoder.tokens(text) for text in (base, source)]
+        return max(len(each.ids) for each in tokens), min(match_tokens(tokens[0], tokens[1], "differing"))
+
+    def group(self, examples: Sequence[Example]) -> Group:
+        base = self.readout.batch([example.base for example in examples])
+        row_of = {id(example.base): row for row, example in enumerate(examples)}
+
+        def rows(inputs: Sequence[Input]) -> Rows:
+            if all(id(item) in row_of for item in inputs):
+                return Rows(base, torch.tensor([row_of[id(item)] for item in inputs]))
+            return Rows(self.readout.batch(inputs), torch.arange(len(inputs)))
+
+        sources = {name: rows([each.sources.get(name, each.base) for each in examples]) for name in self.task.variables}
+        others = [example.imitated for example in examples if example.imitated is not None]
+        return Group(examples, base, sources, rows(others) if others else next(iter(sources.values())))
+
+    def _tokens(self, item: Input, length: int) -> Tokens:
+        return self.readout.encoder.tokens(item) if isinstance(item, Text) else Tokens(list(range(length)))
+
+    def _columns(self, group: Group, variable: str, where: Where, source: Tensor) -> Tensor:
+        """[rows, tokens]: the source column that each base token reads, or -1. Without tokens, [rows] of 0 or -1."""
+        if (variable, where) not in group.columns:
+            present = [variable in example.sources for example in group.examples]
+            ids = group.base.inputs.get("input_ids")
+            if source.ndim == 2 and where != "all":
+                raise CausalEditError("This site has no token dimension. Use positions='all'.")
+            if source.ndim > 3 or (
+                source.ndim == 3 and ids is not None and not self._has_token_rows(group, variable, source)
+            ):
+                raise CausalEditError(
+                    f"The activation {list(source.shape)} is not [batch, width] or [batch, input tokens, width]. "
+                    "Choose another site."
+                )
+            if source.ndim == 2:
+                columns = torch.tensor(present).long() - 1
+            else:
+                columns = torch.full((len(present), source.shape[1] if ids is None else ids.shape[1]), -1)
+                for row, example in enumerate(group.examples):
+                    pair = (example.base, example.sources[variable]) if present[row] else ()
+                    tokens = [self._tokens(item, source.shape[1]) for item in pair]
+                    if matched := match_tokens(tokens[0], tokens[1], where) if tokens else None:
+                        columns[row, list(matched)] = torch.tensor(list(matched.values()))
+            group.columns[variable, where] = columns.repeat_interleave(self.readout.copies, dim=0)
+        return group.columns[variable, where]
+
+    @staticmethod
+    def _has_token_rows(group: Group, variable: str, source: Tensor) -> bool:
+        return source.shape[:2] == group.sources[variable].batch.inputs["input_ids"].shape
+
+    def _aligned(
+        self, group: Group, variable: str, site: Site, where: Where, read: Tensor | None, edits: Sequence[Trial] = ()
+    ) -> tuple[Tensor, Tensor]:
+        """The source's coordinates at each base token, and the mask of the tokens that get them."""
+        rows = group.sources[variable]
+        source = self.runner.record(rows.batch, [site], edits)[0].float()
+        if len(source) != len(group.examples) * self.readout.copies:
+            raise CausalEditError(f"The activation at {site} does not have the batch first. Choose another site.")
+        columns = self._columns(group, variable, where, source)
+        values = source if read is None else source @ read.to(source.device)
+        values = values.unflatten(0, (len(rows.order), -1))[rows.order].flatten(0, 1)
+        if source.ndim == 3:
+            values = values.take_along_dim(columns.clamp_min(0).unsqueeze(-1).to(source.device), dim=1)
+        return values, columns >= 0
+
+    def sampled_groups(self) -> list[Group]:
+        """The training groups that closed-form estimates use."""
+        groups = self.groups("train")
+        return groups[:: -(-len(groups) * self.batch_size // _SAMPLED_EXAMPLES)]
+
+    def sites_that_fit(self, groups: Sequence[Group], site: Site) -> int:
+        """How many sites as wide as this one the cache can hold the groups' activations for."""
+        batches = {batch for group in groups for batch in group.batches}
+        tokens = sum(batch.inputs["input_ids"].numel() for batch in batches if "input_ids" in batch.inputs)
+        return self.runner.cache.budget // max(1, 4 * tokens * self.width(site))
+
+    def prepare(self, group: Group, sites: Sequence[Site]) -> None:
+        """One pass over each batch fills the cache for all the sites."""
+        for batch in group.batches:
+            self.runner.prepare(batch, sites)
+
+    def width(self, site: Site) -> int:
+        known = site_width(self.runner.locate(site), site)
+        return known or self.runner.record(self.groups("train")[0].base, [site])[0].shape[-1]
+
+    def scores(
+        self, group: Group, site: Site, where: Where, swapped: Mapping[str, Projection], edits: Sequence[Trial] = ()
+    ) -> Tensor:
+        """The model's scores with each variable's subspace taken from its source."""
+        swaps = [
+            Swap(site, read, write, *self._aligned(group, variable, site, where, read, edits))
+            for variable, (read, write) in swapped.items()
+        ]
+        scores = self.readout.scores(self.runner.run(group.base, [*edits, *swaps]))
+        if self.task.supervision != "direction":
+            return scores
+        return (as_real(scores) - as_real(self.plain_scores(group.base, edits))).unsqueeze(-1)
+
+    def plain_scores(self, batch: Batch, edits: Sequence[Trial] = ()) -> Tensor:
+        changing = edits or self.runner.trained_from is not None
+        return self.readout.scores(self.runner.run(batch, edits) if changing else self.runner.unedited(batch))
+
+    @property
+    def objective(self) -> Objective:
+        self._objective = self._objective or self._choose_objective()
+        return self._objective
+
+    def _choose_objective(self) -> Objective:
+        task = self.task
+        if task.supervision == "direction":
+            return Objective("direction")
+        if task.supervision == "labels":
+            labels = [example.label for example in task.splits["train"]]
+            if not any(isinstance(label, float) for label in labels):
+                if self.readout.kind in ("causal", "masked", "seq2seq") and not self.readout.answer_ids:
+                    raise CausalEditError("For a language model, the causal model's output must be the next words.")
+                return Objective("class")
+            spread = float(torch.tensor(labels, dtype=torch.float32).std())
+        else:
+            first = self.plain_scores(self.groups("train")[0].base)
+            if first.shape[-1] > 1 and self.readout.kind != "regressor" and task.tolerance is None:
+                return Objective("distribution")
+            spread = float(torch.cat([self.plain_scores(group.base) for group in self.groups("train")]).std())
+        return Objective("real", 0.1 * spread if task.tolerance is None else task.tolerance, max(spread, 1e-6))
+
+    def targets(self, group: Group, *, interchanged: bool = True) -> Tensor:
+        """What the model should give after the interchange, or without it."""
+        if self.task.supervision == "model":
+            rows = group.imitated
+            return self.plain_scores(rows.batch)[rows.order] if interchanged else self.plain_scores(group.base)
+        labels = [example.label if interchanged else example.base_label for example in group.examples]
+        if self.objective.kind == "class":
+            return torch.tensor([self.readout.class_index(label) for label in labels])
+        values = torch.tensor(labels, dtype=torch.float32)
+        return values.unsqueeze(-1) if self.objective.kind == "real" else values
+
+    def loss(
+        self, group: Group, site: Site, where: Where, swapped: Mapping[str, Projection], edits: Sequence[Trial] = ()
+    ) -> Tensor:
+        return self.objective.loss(self.scores(group, site, where, swapped, edits), self.targets(group)).mean()
+
+    @torch.no_grad()
+    def evaluate(
+        self, split: Split, site: Site, where: Where, swapped: Mapping[str, Projection], edits: Sequence[Trial] = ()
+    ) -> Outcome:
+        hits, changed, losses = [], [], []
+        for group in self.groups(split):
+            scores, target = self.scores(group, site, where, swapped, edits), self.targets(group)
+            hits.append(self.objective.hits(scores, target))
+            losses.append(self.objective.loss(scores, target))
+            before = self.targets(group, interchanged=False)
+            exact = self.objective.kind in ("class", "direction")
+            changed.append(before != target if exact else ~self.objective.hits(before, target))
+        return Outcome(torch.cat(hits).cpu(), torch.cat(changed).cpu(), float(torch.cat(losses).mean()))
+
+    @torch.no_grad()
+    def contrasts(self, variable: str, site: Site, where: Where) -> "Contrasts":
+        """Training activations at the interchanged tokens, in the source and in the base."""
+        sources, differences, classes = [], [], []
+        for group in self.sampled_groups():
+            source, mask = self._aligned(group, variable, site, where, None)
+            base = self.runner.record(group.base, [site])[0].float()
+            sources.append(source[mask].cpu())
+            differences.append((source - base)[mask].cpu())
+            rows = (mask.nonzero()[:, 0] // self.readout.copies).tolist()
+            classes += [group.examples[row].classes[variable] for row in rows]
+        if not classes:
+            raise CausalEditError(f"The positions {where} match no token of the training texts. Choose others.")
+        return Contrasts(torch.cat(sources), torch.cat(differences), classes)
+
+
+@dataclass(frozen=True)
+class Contrasts:
+    """One row for each interchanged token: the source's activation, that less the base's, and (base, source) class."""
+
+    sources: Tensor
+    differences: Tensor
+    classes: Sequence[tuple[Hashable, Hashable]]
+
+    @property
+    def names(self) -> list[Hashable]:
+        return sorted({source for _, source in self.classes}, key=str)
+
+    def membership(self, side: int) -> Tensor:
+        """One-hot [rows, classes], of the base (0) or the source (1)."""
+        names = self.names
+        return torch.tensor([[pair[side] == name for name in names] for pair in self.classes], dtype=torch.float32)
+
+    def class_means(self) -> Tensor:
+        members = self.membership(1)
+        return members.T @ self.sources / members.sum(dim=0).unsqueeze(1)
+
+    def mean_differences(self) -> Tensor:
+        """[classes, d]: each class's offset from the rest. Taken within pairs, so that context cancels."""
+        signs = self.membership(1) - self.membership(0)
+        return signs.T @ self.differences / signs.abs().sum(dim=0).clamp_min(1).unsqueeze(1)

@@ -1,0 +1,196 @@
+"""Contrastive IIT (equation 4.2): a description outscores a caption, and one subspace says which a text is."""
+
+import random
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache, partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from causal_edit.alignment.das import closed_form_start, turning_rate
+from causal_edit.alignment.interchanges import Contrasts
+from causal_edit.batches import Batch, chunks
+from causal_edit.descriptions.triples import Triple
+from causal_edit.edits import Edit, clamp
+from causal_edit.engine.loop import Checkpoint, Term, optimise, visit
+from causal_edit.engine.processes import Processes
+from causal_edit.engine.runner import Runner
+from causal_edit.engine.subspaces import orthonormal
+from causal_edit.engine.trials import Trial
+from causal_edit.engine.weights import trainable
+from causal_edit.heads.image_text import Towers
+from causal_edit.patches.record import Subspace
+from causal_edit.sites import Site
+
+VARIABLE, CLASSES = "purpose", ("description", "caption")
+TRIPLES_PER_BATCH, BATCHES_PER_STEP = 8, 2
+_PROMPTS = ("a photo of a {}", "a picture of the {}", "an image of {}", "{}")
+_SAMPLED_BATCHES, _PROMPT_BATCHES, _REFERENCE_IMAGES = 10, 8, 1024
+_SHARPNESS = 0.5  # of the model's own logits, in the preference and interchange losses
+_NEAR_MISS_DEVIATIONS, _CAPTION_SHARE = 1.5, 0.2
+_MATCHING_WEIGHT, _PROMPT_WEIGHT = 3.0, 20.0
+
+
+@dataclass(frozen=True)
+class Recipe:
+    site: Site
+    trained: Sequence[Site]
+    rank: int
+    lora_rank: int | None
+    rotate: bool
+    interchange: bool  # equation 4.2
+    prefer: bool  # the plain fine-tuning loss
+    keep_matching: float
+    learning_rate: float
+    steps: int
+    seed: int
+
+
+class TripleBatches:
+    """Each batch holds some descriptions, then their captions. Only recent ones are kept, so memory stays flat."""
+
+    def __init__(self, towers: Towers, triples: Sequence[Triple], images: Tensor) -> None:
+        self.towers, self.triples, self.images = towers, triples, images
+        self.rows = chunks(random.Random(0).sample(range(len(triples)), len(triples)), TRIPLES_PER_BATCH)
+        self.get = lru_cache(maxsize=256)(self._build)
+
+    def _build(self, number: int) -> tuple[Batch, Tensor]:
+        chosen = [self.triples[row] for row in self.rows[number]]
+        texts = [triple.description for triple in chosen] + [triple.caption for triple in chosen]
+        return self.towers.text_batch(texts), self.images[list(self.rows[number])]
+
+    def sample(self) -> list[Batch]:
+        return [self.get(number)[0] for number in range(min(len(self.rows), _SAMPLED_BATCHES))]
+
+
+def _at_pooled(batch: Batch, hidden: Tensor) -> Tensor:
+    assert batch.read is not None
+    return hidden[torch.arange(len(hidden)), batch.read[:, 0]]
+
+
+def with_purpose_swapped(batch: Batch, basis: Tensor, hidden: Tensor) -> Tensor:
+    """Each text takes the subspace from its partner, at the pooled token."""
+    assert batch.read is not None
+    value = (_at_pooled(batch, hidden).float() @ basis).roll(len(hidden) // 2, dims=0)
+    return clamp(hidden, basis, basis.T, value.unsqueeze(1), torch.arange(hidden.shape[1]) == batch.read)
+
+
+def similarities(features: Tensor, images: Tensor) -> Tensor:
+    """[2, triples]: the cosine of each description, then each caption, with its image."""
+    return (F.normalize(features, dim=-1).unflatten(0, (2, -1)) * images.to(features.device)).sum(dim=-1)
+
+
+def rises(plain: Tensor, swapped: Tensor) -> Tensor:
+    """[2, triples]: how far each interchange moved the score the way that the causal model says."""
+    return torch.stack([plain[0] - swapped[0], swapped[1] - plain[1]])
+
+
+@torch.no_grad()
+def purpose_contrasts(runner: Runner, data: TripleBatches, site: Site, edits: Sequence[Trial] = ()) -> Contrasts:
+    pooled = [_at_pooled(batch, runner.record(batch, [site], edits)[0]).float().cpu() for batch in data.sample()]
+    descriptions, captions = torch.cat([each.unflatten(0, (2, -1)) for each in pooled], dim=1)
+    classes = [CLASSES[::-1]] * len(captions) + [CLASSES] * len(captions)
+    return Contrasts(
+        torch.cat([descriptions, captions]), torch.cat([descriptions - captions, captions - descriptions]), classes
+    )
+
+
+def _purpose(data: TripleBatches, site: Site, basis: Tensor, contrasts: Contrasts) -> Subspace:
+    names = tuple(map(str, contrasts.names))
+    return Subspace(VARIABLE, site, data.towers.pooled, basis, names, contrasts.class_means() @ basis)
+
+
+def closed_form_purpose(runner: Runner, data: TripleBatches, site: Site, rank: int, seed: int = 0) -> Subspace:
+    contrasts = purpose_contrasts(runner, data, site)
+    return _purpose(data, site, closed_form_start(contrasts, rank, seed), contrasts)
+
+
+def _prompt_batches(data: TripleBatches, seed: int) -> list[Batch]:
+    """Short labels like those of zero-shot classification, from the training descriptions' own words."""
+    rng = random.Random(seed)
+    text = " ".join(triple.description for triple in data.triples[:2000])
+    words = sorted(word for word in set(re.findall(r"\w{4,}", text)) if not word[0].isupper()) or ["thing"]
+    prompts = (
+        [_PROMPTS[number % len(_PROMPTS)].format(rng.choice(words)) for _ in range(8)]
+        for number in range(_PROMPT_BATCHES)
+    )
+    return [data.towers.text_batch(texts) for texts in prompts]
+
+
+def train(
+    runner: Runner, data: TripleBatches, recipe: Recipe, ranks: Processes, checkpoint: Checkpoint | None
+) -> tuple[Sequence[Edit], Subspace | None]:
+    site, scale = recipe.site, data.towers.scale
+    entry = Site(recipe.trained[0].layer, "input", site.stack)
+    teacher = runner
+    for batch in data.sample():
+        teacher.prepare(batch, [entry, site])
+    matrix = closed_form_purpose(teacher, data, site, recipe.rank, recipe.seed).basis.to(runner.device)
+    matrix = matrix if recipe.rotate else torch.eye(*matrix.shape, device=runner.device)
+    if recipe.lora_rank is None:
+        runner = Runner(teacher.base, teacher.cache.budget / 2**20)
+    weights = trainable(runner, recipe.trained, recipe.lora_rank, recipe.seed)
+    reference = data.images[:: -(-len(data.images) // _REFERENCE_IMAGES)].to(runner.device)
+    prompts = _prompt_batches(data, recipe.seed) if recipe.keep_matching else []
+
+    def logits(features: Tensor, images: Tensor = reference) -> Tensor:
+        return scale * F.normalize(features, dim=-1) @ images.to(features.device).T
+
+    rivals = torch.cat([logits(teacher.unedited(batch)) for batch in data.sample()])
+    floor, spread = rivals.mean() + _NEAR_MISS_DEVIATIONS * rivals.std(), rivals.std()
+
+    def matching_loss(batch: Batch, features: Tensor, images: Tensor) -> Tensor:
+        """Descriptions keep their scores on every image. A caption's scores shrink towards those of a near miss.
+
+        Shrinking keeps the order in which a text suits the images. It also spares a description that is mistaken for
+        a caption, which still beats its rivals where a flat penalty would sink it.
+        """
+        shown, count = torch.cat([images.to(reference), reference]), len(images)
+        descriptions, captions = logits(teacher.unedited(batch), shown).split(count)
+        wanted = torch.stack([descriptions, floor + _CAPTION_SHARE * (captions - floor)])
+        errors = ((logits(features, shown).unflatten(0, (2, count)) - wanted) / spread).square()
+        own = errors[:, range(count), range(count)]
+        return _MATCHING_WEIGHT * (errors.mean() + own.mean())
+
+    def triple_loss(number: int) -> Tensor:
+        batch, images = data.get(number)
+        if recipe.keep_matching:
+            teacher.prepare(batch, [entry])
+        swap = partial(with_purpose_swapped, batch, orthonormal(matrix)) if recipe.interchange else None
+        with runner.rounded():
+            features, swapped = runner.run_and_branch(batch, weights.trial(), site, swap)
+        plain = _SHARPNESS * scale * similarities(features, images)
+        loss = F.softplus(plain[1] - plain[0]).mean() * recipe.prefer
+        if swapped is not None:
+            loss = loss + F.softplus(-rises(plain, _SHARPNESS * scale * similarities(swapped, images))).mean()
+        if recipe.keep_matching:
+            loss = loss + recipe.keep_matching * matching_loss(batch, features, images)
+        return loss / BATCHES_PER_STEP
+
+    def prompt_loss(batch: Batch) -> Tensor:
+        teacher.prepare(batch, [entry])
+        with runner.rounded():
+            change = (logits(runner.run(batch, weights.trial())) - logits(teacher.unedited(batch))) / spread
+        return _PROMPT_WEIGHT * recipe.keep_matching * change.var(dim=0, correction=0).mean()
+
+    def terms(step: int) -> list[Term]:
+        turns = range(step * BATCHES_PER_STEP, (step + 1) * BATCHES_PER_STEP)
+        triples: list[Term] = [partial(triple_loss, visit(len(data.rows), turn, recipe.seed)) for turn in turns]
+        return [*triples, partial(prompt_loss, prompts[step % len(prompts)])] if prompts else triples
+
+    turned = [([matrix], turning_rate(len(matrix)) / 4)] if recipe.rotate and recipe.interchange else []
+    optimise(
+        [(weights.parameters, recipe.learning_rate), *turned],
+        terms,
+        recipe.steps,
+        "Training",
+        ranks=ranks,
+        checkpoint=checkpoint,
+    )
+    if not recipe.interchange:
+        return weights.result(), None
+    basis, contrasts = orthonormal(matrix).cpu(), purpose_contrasts(runner, data, site, weights.trial())
+    return weights.result(), _purpose(data, site, basis, contrasts)

@@ -1,0 +1,198 @@
+"""`induce` and `score`: an image-text model that prefers descriptions to captions, and ranking alt text with it."""
+
+import warnings
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import nn
+
+from causal_edit.batches import chunks
+from causal_edit.descriptions.contrastive import BATCHES_PER_STEP, TRIPLES_PER_BATCH, Recipe, TripleBatches, train
+from causal_edit.descriptions.embeddings import ImageCache, embed_images, embed_texts
+from causal_edit.descriptions.measures import LABELS, triple_hits
+from causal_edit.descriptions.triples import Triple, read_triples
+from causal_edit.engine.cache import DEFAULT_CACHE_MB
+from causal_edit.engine.loop import Checkpoint
+from causal_edit.engine.processes import SharedWork, model_identity
+from causal_edit.engine.runner import Runner
+from causal_edit.errors import CausalEditError, CausalEditWarning, require_choice, require_positive
+from causal_edit.estimates import Measure, estimate, mean_of
+from causal_edit.files import PathLike
+from causal_edit.heads.image_text import Towers
+from causal_edit.images import ImageLike, open_image
+from causal_edit.patches.manifest import Figure
+from causal_edit.patches.record import Patch
+from causal_edit.progress import showing_progress, track
+from causal_edit.runtime.applying import apply_patches
+from causal_edit.runtime.compatibility import describe_base
+from causal_edit.sites import Site, find_stack, hidden_width
+from causal_edit.splits import Split
+
+METHODS = ("iit", "iit-full", "finetune")
+_EPOCHS, _MOST_STEPS, _TRAINED_LAYERS = 5, 5000, 3
+_MOST_LISTED = 50
+_LIMIT = "It scores how much a text reads like a description that fits the image. It does not replace people's review."
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, CausalEditWarning, stacklevel=4)
+
+
+def _listed(problems: Sequence[str]) -> str:
+    more = f"; and {len(problems) - _MOST_LISTED} more" if len(problems) > _MOST_LISTED else ""
+    return f"{len(problems)} image(s) cannot be used: {'; '.join(problems[:_MOST_LISTED])}{more}."
+
+
+def _warn_of_truncation(towers: Towers, texts: Sequence[str]) -> None:
+    if count := towers.overlong(texts):
+        _warn(f"{count} of {len(texts)} texts were truncated to the model's {towers.length} tokens.")
+
+
+def _usable(cache: ImageCache, data: Any, images: PathLike, skip_broken: bool) -> dict[Split, list[Triple]]:
+    splits, identical = read_triples(data, images)
+    problems = cache.check([triple.image for triples in splits.values() for triple in triples])
+    if problems and not skip_broken:
+        raise CausalEditError(
+            f"{_listed(list(problems.values()))} Mend them, or pass --skip-broken (skip_broken=True)."
+        )
+    if problems:
+        _warn(f"{_listed(list(problems.values()))} Their rows were left out.")
+    if identical:
+        _warn(f"{identical} row(s) were left out, because the description and the caption are the same.")
+    splits = {
+        split: [triple for triple in triples if triple.image not in problems] for split, triples in splits.items()
+    }
+    if not splits["train"] or not (splits["test"] or splits["validation"]):
+        raise CausalEditError("There must be usable rows to train on, and others to test on. Check the split column.")
+    _warn_of_truncation(
+        cache.towers, [text for part in splits.values() for t in part for text in (t.description, t.caption)]
+    )
+    return splits
+
+
+def _figures(runner: Runner, patch: Patch, data: TripleBatches) -> tuple[Figure, ...]:
+    purpose = patch.alignments[0] if patch.alignments else None
+    patched = Runner(apply_patches(runner.base, [patch], warn=False), cache_mb=0)
+    before, after = (triple_hits(each, data, purpose) for each in (runner, patched))
+    figures = []
+    for name, hits in after.items():
+        values = hits.float().reshape(len(hits), -1).mean(dim=1)
+        found = estimate(Measure(name, "", range(len(values)), mean_of(values.numpy())).draws())
+        assert found is not None
+        old = float(before[name].float().mean())
+        figures.append(
+            Figure(name=name, label=LABELS[name], before=old, after=found.value, low=found.low, high=found.high)
+        )
+    return tuple(figures)
+
+
+def induce(
+    model: nn.Module,
+    processor: Any,
+    triples: Any,
+    images: PathLike,
+    *,
+    method: str = "iit",
+    layer: int | None = None,
+    rank: int | None = None,
+    trained_layers: int | None = None,
+    lora_rank: int = 8,
+    keep_matching: float | None = None,
+    learning_rate: float | None = None,
+    steps: int | None = None,
+    seed: int = 0,
+    skip_broken: bool = False,
+    image_cache: PathLike | None = None,
+    cache_mb: float = DEFAULT_CACHE_MB,
+    checkpoint: PathLike | None = None,
+    progress: bool = True,
+) -> Patch:
+    """A patch under which a CLIP or SigLIP model prefers a description to a caption, with held-out figures inside.
+
+    `triples` is a table of image, description and caption, or Concadia's wiki_split.json; `images` is their folder.
+    `method` is "iit" (LoRA and a learned subspace), "iit-full" (the thesis: fixed neurons and whole weights) or
+    "finetune" (LoRA, with no interchange). docs/descriptions.md describes each option.
+    """
+    require_choice("method", method, METHODS)
+    require_positive(
+        rank=rank, trained_layers=trained_layers, lora_rank=lora_rank, learning_rate=learning_rate, steps=steps
+    )
+    towers, stack, runner = Towers(model, processor), find_stack(model, "text"), Runner(model, cache_mb)
+    depth, width, full = len(stack.blocks), hidden_width(stack.tower) or 1, method == "iit-full"
+    site = Site(max(0, depth - 2) if layer is None else layer, stack="text")
+    runner.locate(site)
+    rank = rank or max(1, min(128, width // 4))
+    if rank > width or not (keep_matching or 0) >= 0:
+        raise CausalEditError(f"The rank must be {width} at most, and keep_matching must be 0 or more.")
+    first = max(0, depth - (trained_layers or (depth if full else _TRAINED_LAYERS)))
+    with showing_progress(progress):
+        cache = ImageCache(runner, towers, image_cache)
+        splits = _usable(cache, triples, images, skip_broken)
+        training, held_out = splits["train"], splits["test"] or splits["validation"]
+        recipe = Recipe(
+            site,
+            [Site(number, stack="text") for number in range(first, depth)],
+            rank,
+            lora_rank=None if full else lora_rank,
+            rotate=not full,
+            interchange=method != "finetune",
+            prefer=not full,
+            keep_matching=float(method == "iit") if keep_matching is None else keep_matching,
+            learning_rate=learning_rate or (1e-5 if full else 1.5e-3),
+            steps=steps or min(_MOST_STEPS, max(20, _EPOCHS * len(training) // (TRIPLES_PER_BATCH * BATCHES_PER_STEP))),
+            seed=seed,
+        )
+        jobs = SharedWork(
+            checkpoint,
+            lambda: (model_identity(model), [(cache.keys[t.image], t.description, t.caption) for t in training]),
+        )
+        fitted, tested = (
+            TripleBatches(towers, part, cache.embed([triple.image for triple in part], jobs.ranks))
+            for part in (training, held_out)
+        )
+        file = jobs.file(recipe)
+        edits, purpose = train(
+            runner, fitted, recipe, jobs.ranks, Checkpoint(file, 100 if full else 10) if file else None
+        )
+        made_with = {
+            "method": method,
+            "triples": len(training),
+            "trained_layers": depth - first,
+            **{
+                name: getattr(recipe, name) for name in ("lora_rank", "keep_matching", "learning_rate", "steps", "seed")
+            },
+        }
+        found = Patch(
+            edits,
+            base=describe_base(model),
+            alignments=(purpose,) if purpose else (),
+            recipe=made_with,
+            limits=(_LIMIT,),
+        )
+        return replace(found, audit=_figures(runner, found, tested))
+
+
+def score(
+    model: nn.Module, processor: Any, images: ImageLike | Sequence[ImageLike], texts: str | Sequence[str]
+) -> list[float]:
+    """The cosine between each text and its image. One image (a path or a PIL image) serves for all the texts."""
+    texts = [texts] if isinstance(texts, str) else list(texts)
+    shown: list[Any] = list(images) if isinstance(images, list | tuple) else [images] * len(texts)
+    if not texts or len(shown) != len(texts) or not all(isinstance(text, str) and text.strip() for text in texts):
+        raise CausalEditError("Give one or more texts, none empty, and either one image or one for each text.")
+    towers, runner = Towers(model, processor), Runner(model, cache_mb=0)
+    keys = [image if isinstance(image, str) or hasattr(image, "__fspath__") else id(image) for image in shown]
+    distinct, problems = dict(zip(keys, shown, strict=True)), []
+    for image in distinct.values():
+        try:
+            open_image(image)
+        except CausalEditError as error:
+            problems.append(str(error).removeprefix("Cannot open the image ").rstrip("."))
+    if problems:
+        raise CausalEditError(_listed(problems))
+    _warn_of_truncation(towers, texts)
+    parts = track(chunks(list(distinct.values()), 8), "Embedding images")
+    vectors = dict(zip(distinct, torch.cat([embed_images(runner, towers, part) for part in parts]), strict=True))
+    return (torch.stack([vectors[key] for key in keys]) * embed_texts(runner, towers, texts)).sum(dim=-1).tolist()

@@ -1,0 +1,78 @@
+"""(image, description, caption) triples, from a table or from Concadia's wiki_split.json."""
+
+import json
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from causal_edit.errors import CausalEditError, first_line
+from causal_edit.files import PathLike
+from causal_edit.splits import SPLITS, Split, split_by_group
+from causal_edit.tables.decoding import decode_text, read_bytes
+from causal_edit.tables.reading import Table, read_table
+
+COLUMNS = ("image", "description", "caption")
+_MAX_CONCADIA_MB = 2048
+_SPLIT_NAMES: dict[str, Split] = {
+    **{split: split for split in SPLITS},
+    "val": "validation",
+    "valid": "validation",
+    "dev": "validation",
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Triple:
+    image: Path
+    description: str
+    caption: str
+
+
+def _slimmed(entry: dict[str, Any]) -> Any:
+    """Drops token lists and article text as they are parsed. They are most of Concadia's file."""
+    if "raw" in entry:
+        return entry["raw"]
+    if "filename" in entry:
+        return {"image": entry["filename"], **{key: entry[key] for key in (*COLUMNS[1:], "split") if key in entry}}
+    return entry
+
+
+def _table(data: Any) -> Table:
+    if isinstance(data, str | Path) and Path(data).suffix.lower() == ".json":
+        text = decode_text(read_bytes(data, _MAX_CONCADIA_MB), data)
+        if re.match(r"\s*\{", text) and re.search(r'"images"\s*:\s*\[', text[:10_000]):
+            try:
+                table = read_table(json.loads(text, object_hook=_slimmed)["images"])
+            except (ValueError, RecursionError, KeyError, TypeError) as error:
+                raise CausalEditError(
+                    f"{data} is not valid Concadia JSON ({first_line(error)}). Download it again."
+                ) from error
+            return Table(str(data), table.columns, table.rows)
+    return read_table(data, COLUMNS)
+
+
+def image_path(folder: PathLike, name: str) -> Path:
+    return Path(folder).expanduser() / name.replace("\\", "/")
+
+
+def read_triples(data: Any, images: PathLike) -> tuple[dict[Split, list[Triple]], int]:
+    """The splits, and how many rows were left out because their two texts are the same.
+
+    A `split` column is obeyed. Otherwise rows are split by their `group`, or by image.
+    """
+    if not Path(images).expanduser().is_dir():
+        raise CausalEditError(f"The image folder {images} does not exist. Check the path.")
+    table = _table(data)
+    key = next((name for name in ("split", "group") if name in table.columns), "image")
+    rows = table.filled([*COLUMNS, key])
+    kept = [(number, cells) for number, cells in rows if cells[1] != cells[2]]
+    triples = [Triple(image_path(images, image), description, caption) for _, (image, description, caption, _) in kept]
+    if key != "split":
+        return split_by_group(triples, [cells[3] for _, cells in kept], table.source), len(rows) - len(kept)
+    splits: dict[Split, list[Triple]] = {split: [] for split in SPLITS}
+    for triple, (number, cells) in zip(triples, kept, strict=True):
+        if cells[3].lower() not in _SPLIT_NAMES:
+            raise table.error(number, f"the split {cells[3]!r} must be train, val or test.")
+        splits[_SPLIT_NAMES[cells[3].lower()]].append(triple)
+    return splits, len(rows) - len(kept)

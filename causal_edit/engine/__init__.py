@@ -1,0 +1,1 @@
+"""Running a frozen model quickly, and training edits to it."""

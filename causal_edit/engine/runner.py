@@ -1,0 +1,347 @@
+"""Runs a frozen model with trial edits, skipping whatever the edits cannot have changed."""
+
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from causal_edit.batches import POSITIONAL, Batch, kind_of
+from causal_edit.edits import Clamp, Delta
+from causal_edit.engine.cache import DEFAULT_CACHE_MB, ActivationCache
+from causal_edit.engine.kernels import can_round, speed_up
+from causal_edit.engine.prefixes import columns_of, joined, lead_of, prefix_length, tail_of
+from causal_edit.engine.trials import Swap, Trial
+from causal_edit.errors import CausalEditError
+from causal_edit.positions import Positions, index_among_real
+from causal_edit.runtime.hooks import Change, tapped, watched
+from causal_edit.runtime.views import make_view
+from causal_edit.sites import Location, Site, Stack, attention_modules, input_device, linear_layers, locate, unwrap
+
+SHORTCUTS = ("prefix", "last_block", "head", "lower_layers")
+_LARGEST_KEPT_OUTPUT = 2**18
+Point = Site | nn.Module  # where an activation is seen: a site, or the whole output of a block
+
+
+class _Finished(Exception):
+    """Ends a pass once everything wanted from it has been seen."""
+
+
+@contextmanager
+def _set(target: Any, name: str, value: Any) -> Iterator[None]:
+    state, absent = vars(target), object()
+    before, state[name] = state.get(name, absent), value
+    try:
+        yield
+    finally:
+        state[name] = before
+        if before is absent:
+            del state[name]
+
+
+class Runner:
+    """A private view of a model, and its activation cache. Nothing done here reaches the model.
+
+    Each combination of shortcuts is compared with the plain pass when first used, and dropped if they differ.
+    A `plain` runner takes none and keeps the model's own kernels, so it rounds exactly as the model does.
+    """
+
+    def __init__(self, model: nn.Module, cache_mb: float = DEFAULT_CACHE_MB, *, plain: bool = False) -> None:
+        if not cache_mb >= 0:
+            raise CausalEditError(f"The cache budget must be 0 MB or more, not {cache_mb}.")
+        self.base = model
+        self.model = make_view(model).eval()
+        self.model = self.model._modules.get("_orig_mod") or self.model
+        self.core = unwrap(self.model)
+        self.kind = kind_of(model)
+        if self.kind in ("classifier", "regressor") and self.core.config.pad_token_id is None:
+            # A decoder's classifier finds each row's last token by this id, and refuses batches without it.
+            end = getattr(self.core.config, "eos_token_id", None)
+            self.core.config.pad_token_id = end if isinstance(end, int) else 0
+        self.cache = ActivationCache(cache_mb)
+        self.shortcuts = set(() if plain else SHORTCUTS)
+        self.trained_from: int | None = None  # the lowest layer whose own weights are being trained
+        self.fast = {} if plain else speed_up(self.model)
+        self.device = input_device(self.model)
+        self._tolerance = 1e-3 if all(p.element_size() >= 4 for p in self.model.parameters()) else 5e-2
+        self._head = self.core.get_output_embeddings() if self.kind in ("causal", "masked", "seq2seq") else None
+        self._roundable = [f for module, f in self.fast.items() if module is not self._head] if can_round(model) else []
+        self._verified: set[frozenset[str]] = set()
+        self._locations: dict[Site, Location] = {}
+
+    def locate(self, site: Site) -> Location:
+        if site not in self._locations:
+            self._locations[site] = locate(self.model, site)
+        return self._locations[site]
+
+    @contextmanager
+    def rounded(self, enabled: bool = True) -> Iterator[None]:
+        """Multiply in bfloat16 where the processor does that natively. For gradient steps, never for measuring."""
+        with ExitStack() as stack:
+            for fast in self._roundable:
+                stack.enter_context(_set(fast, "rounded", enabled))
+            yield
+
+    def unedited(self, batch: Batch, without: Collection[str] = ()) -> Tensor:
+        output = self.cache.get((batch, "output"))
+        if output is None:
+            with torch.no_grad():
+                output = self.run(batch, without=without)
+            if output.numel() <= _LARGEST_KEPT_OUTPUT:
+                self.cache.put((batch, "output"), output)
+        return output
+
+    def run(self, batch: Batch, edits: Sequence[Trial] = (), without: Collection[str] = ()) -> Tensor:
+        """The output in float32: [rows, n, vocabulary] at a language model's read columns, else its logits."""
+        live = [self._live(edit, batch) for edit in edits]
+        while (using := self._applicable(batch, live).difference(without)) and using not in self._verified:
+            self._verify(batch, live, using)
+        return self._pass(batch, live, using)
+
+    def run_and_branch(
+        self, batch: Batch, edits: Sequence[Trial], site: Site, change: Change | None
+    ) -> tuple[Tensor, Tensor | None]:
+        """The output, and the output had `change` been made to the block output `site`. Lower work is shared."""
+        stack = self.locate(site).stack
+        seen: list[Any] = []
+        assert stack is not None and site.layer is not None
+        with watched(self.locate(site).module, seen.append):
+            output = self.run(batch, edits, without=["prefix"])
+        if change is None:
+            return output, None
+        with ExitStack() as context:
+            self._replace_blocks(context, stack.blocks[: site.layer + 1], seen[-1])
+            context.enter_context(tapped(self.locate(site).module, "output", change))
+            live = [self._live(edit, batch) for edit in edits]
+            return output, self._pass(batch, live, self._applicable(batch, live) & {"last_block"})
+
+    def record(self, batch: Batch, sites: Sequence[Site], edits: Sequence[Trial] = ()) -> list[Tensor]:
+        """The activation at each site. Without edits, one pass fills the cache for all of them."""
+        if edits or self.trained_from is not None:
+            return self._record(batch, sites, [self._live(edit, batch) for edit in edits], skip=True)
+        return self._unedited_at(batch, sites)
+
+    def _unedited_at(self, batch: Batch, points: Sequence[Point]) -> list[Any]:
+        found = {point: self.cache.get((batch, point)) for point in points}
+        if missing := [point for point, value in found.items() if value is None]:
+            with torch.no_grad(), self.rounded(False):
+                if cut := self._shared_lead(batch, missing):
+                    cache = self._prefix_cache(batch, [], cut, edited=False)
+                    tails = self._record(tail_of(batch, cut), missing, cache=cache, use_cache=True)
+                    values = list(map(joined, self._record(lead_of(batch, cut)[0], missing), tails))
+                else:
+                    values = self._record(batch, missing)
+            for point, value in zip(missing, values, strict=True):
+                self.cache.put((batch, point), value)
+                found[point] = value
+        return [found[point] for point in points]
+
+    def _shared_lead(self, batch: Batch, points: Sequence[Point]) -> int:
+        """How many columns can run once for all rows when `points` are recorded."""
+        # Inside a block, rows and tokens may be flattened together or reordered.
+        inner = (
+            point.path or point.component not in ("input", "output") for point in points if isinstance(point, Site)
+        )
+        if any(inner) or "prefix" not in self._applicable(batch, []):
+            return 0
+        if not any("prefix" in done for done in self._verified):
+            self._verify(batch, [], frozenset(["prefix"]))
+        return prefix_length(batch, [])[0] if "prefix" in self.shortcuts else 0
+
+    def token_mask(self, batch: Batch, positions: Positions) -> Tensor | None:
+        if positions.rule == "all":
+            return None
+        ids = batch.inputs.get("input_ids")
+        if ids is None:
+            raise CausalEditError(f"Fitting on {positions} needs text inputs. Use the rule 'all'.")
+        index = index_among_real(batch.inputs.get("attention_mask", torch.ones_like(ids)))
+        return positions.select(index, ids)
+
+    def _live(self, edit: Trial, batch: Batch) -> Swap | Delta:
+        if not isinstance(edit, Clamp):
+            return edit
+        return Swap(edit.site, edit.read, edit.write, edit.value, self.token_mask(batch, edit.positions))
+
+    def _call(self, batch: Batch, **extra: Any) -> Any:
+        inputs = {name: tensor.to(self.device) for name, tensor in batch.inputs.items()}
+        args = [inputs.pop(POSITIONAL)] if POSITIONAL in inputs else []
+        if self.kind in ("causal", "seq2seq"):
+            extra.setdefault("use_cache", False)
+        return (getattr(self.core, batch.method) if batch.method else self.model)(*args, **inputs, **extra)
+
+    def _tap(self, stack: ExitStack, edits: Sequence[Swap | Delta]) -> None:
+        for edit in edits:
+            stack.enter_context(tapped(self.locate(edit.site).module, edit.site.side, edit))
+
+    def _record(
+        self,
+        batch: Batch,
+        points: Sequence[Point],
+        edits: Sequence[Swap | Delta] = (),
+        skip: bool = False,
+        **extra: Any,
+    ) -> list[Any]:
+        seen: dict[Point, Any] = {}
+
+        def see(point: Point, hidden: Any) -> Any:
+            in_plain_model = isinstance(point, Site) and point.layer is None  # which may change it in place
+            seen[point] = hidden.clone() if in_plain_model else hidden
+            if len(seen) == len(set(points)):
+                raise _Finished
+            return hidden
+
+        with ExitStack() as stack, suppress(_Finished):
+            if skip and "lower_layers" in self.shortcuts and any("lower_layers" in done for done in self._verified):
+                sites = [point for point in points if isinstance(point, Site)]
+                self._skip_lower_layers(stack, batch, [*(edit.site for edit in edits), *sites], 0)
+            self._tap(stack, edits)
+            self._watch(stack, points, see)
+            self._call(batch, **extra)
+        if absent := [str(point) for point in points if point not in seen]:
+            raise CausalEditError(f"The model never ran {', '.join(absent)} on this input. Choose another site.")
+        return [seen[point] for point in points]
+
+    def _watch(self, stack: ExitStack, points: Sequence[Point], see: Callable[[Point, Any], Any]) -> None:
+        for point in dict.fromkeys(points):
+            if isinstance(point, Site):
+                stack.enter_context(tapped(self.locate(point).module, point.side, partial(see, point)))
+            else:
+                stack.enter_context(watched(point, partial(see, point)))
+
+    def _last_unchanged(self, sites: Sequence[Site]) -> tuple[Stack, int] | None:
+        """The highest block whose own output no edit at `sites` changes."""
+        stacks = [self.locate(site).stack for site in sites]
+        if not sites or any(site.layer is None for site in sites) or len({s.name for s in stacks if s}) != 1:
+            return None
+        layer = min((site.layer or 0) - (site.component != "output" or site.path is not None) for site in sites)
+        layer = layer if self.trained_from is None else min(layer, self.trained_from - 1)
+        return (stacks[0], layer) if stacks[0] and layer >= 0 else None
+
+    def prepare(self, batch: Batch, sites: Sequence[Site]) -> None:
+        """One pass that caches the activations at `sites`, and the starting point for an edit at each."""
+
+        def keep(point: Point, value: Any) -> Any:
+            self.cache.put((batch, point), value)
+            return value
+
+        layered = [site for site in sites if site.layer is not None]
+        starts = (self._last_unchanged([site]) for site in layered)
+        points: list[Point] = [*layered, *(unwrap(stack.blocks[layer]) for stack, layer in filter(None, starts))]
+        if self._shared_lead(batch, points):
+            self._unedited_at(batch, points)
+            return
+        with ExitStack() as stack:
+            self._watch(stack, points, keep)
+            self.unedited(batch, without=["prefix"])  # which would show the taps only some of the tokens
+
+    def _skip_lower_layers(self, stack: ExitStack, batch: Batch, sites: Sequence[Site], cut: int) -> None:
+        if start := self._last_unchanged(sites):
+            (output,) = self._unedited_at(batch, [unwrap(start[0].blocks[start[1]])])
+            self._replace_blocks(stack, start[0].blocks[: start[1] + 1], columns_of(output, slice(cut, None)))
+
+    @staticmethod
+    def _replace_blocks(stack: ExitStack, blocks: Iterable[nn.Module], output: Any) -> None:
+        """A hook cannot skip a module, but an instance `forward` can."""
+        for block in blocks:
+            stack.enter_context(_set(unwrap(block), "forward", lambda *args, **kwargs: output))
+
+    def _prefix_cache(self, batch: Batch, edits: Sequence[Swap | Delta], cut: int, edited: bool) -> Any:
+        """Keys and values of the first `cut` columns: kept if no edit touches them, and run once if rows share them."""
+        from transformers import DynamicCache
+
+        lead, rows, key = lead_of(batch, cut)
+        states = None if edited else self.cache.get(key)
+        if states is None:
+            filled = DynamicCache()
+            with ExitStack() as stack, torch.set_grad_enabled(edited and torch.is_grad_enabled()), suppress(_Finished):
+                if edited:
+                    self._tap(stack, [e.part(rows, slice(cut)) if isinstance(e, Swap) else e for e in edits])
+                else:
+                    stack.enter_context(self.rounded(False))
+                stack.enter_context(tapped(self._head, "input", _finish))  # type: ignore[arg-type]
+                self._call(lead, cache=filled, use_cache=True)
+            states = [(layer.keys, layer.values) for layer in filled.layers]
+            if not edited:
+                self.cache.put(key, states)
+        cache, size = DynamicCache(), len(batch.inputs["input_ids"])
+        for layer, pair in enumerate(states):
+            cache.update(*(state.expand(size, -1, -1, -1) for state in pair), layer)
+        return cache
+
+    def _last_block_layers(self, batch: Batch, edits: Sequence[Swap | Delta]) -> list[Any]:
+        """The last block's layers after attention, whose output matters only where it is read."""
+        stack = self.locate(edits[0].site).stack if edits else None
+        if batch.read is None or stack is None or self.kind == "seq2seq":
+            return []
+        block = unwrap(stack.blocks[-1])
+        attention = [layer for module in attention_modules(block)[:1] for _, layer in linear_layers(module)]
+        layers = [layer for _, layer in linear_layers(block) if layer not in attention[:-1]]
+        return [self.fast[layer] for layer in layers if layer in self.fast and attention]
+
+    def _applicable(self, batch: Batch, edits: Sequence[Swap | Delta]) -> frozenset[str]:
+        applies = {
+            "lower_layers": lambda: self._last_unchanged([edit.site for edit in edits]),
+            "prefix": lambda: self.kind == "causal" and self.trained_from is None and prefix_length(batch, edits)[0],
+            "last_block": lambda: self._last_block_layers(batch, edits),
+            "head": lambda: batch.read is not None and self._head is not None,
+        }
+        return frozenset(name for name in self.shortcuts if applies[name]())
+
+    def _verify(self, batch: Batch, edits: Sequence[Swap | Delta], using: frozenset[str]) -> None:
+        with torch.no_grad(), self.rounded(False):
+            plain = self._pass(batch, edits, frozenset())
+
+            def agrees(shortcuts: frozenset[str]) -> bool:
+                try:
+                    quick = self._pass(batch, edits, shortcuts)
+                    return bool((quick - plain).abs().max() <= self._tolerance * plain.abs().max().clamp_min(1e-3))
+                except Exception:  # an unfamiliar architecture can fail in any way; the plain pass has just worked
+                    return False
+
+            if agrees(using):
+                self._verified.add(using)
+            else:
+                self.shortcuts -= {name for name in using if not agrees(frozenset([name]))} or using
+
+    def _pass(self, batch: Batch, edits: Sequence[Swap | Delta], using: frozenset[str]) -> Tensor:
+        read, vocabulary = batch.read if self._head is not None else None, batch.vocabulary
+        cut, call, extra = 0, batch, {}
+        if "prefix" in using:
+            cut, shared = prefix_length(batch, edits)
+            cache = self._prefix_cache(batch, edits, cut, edited=shared and bool(edits))
+            call, extra = tail_of(batch, cut), {"cache": cache, "use_cache": True}
+            edits = [edit.part(slice(None), slice(cut, None)) if isinstance(edit, Swap) else edit for edit in edits]
+        with ExitStack() as stack:
+            if "lower_layers" in using:
+                self._skip_lower_layers(stack, batch, [edit.site for edit in edits], cut)
+            for fast in self._last_block_layers(batch, edits) if "last_block" in using else ():
+                stack.enter_context(_set(fast, "columns", batch.read - cut))  # type: ignore[operator]
+            if "head" in using and read is not None and self._head is not None:
+                stack.enter_context(tapped(self._head, "input", partial(_at_columns, read - cut)))
+                read = None
+                if vocabulary is not None and self._head in self.fast:
+                    stack.enter_context(_set(self.fast[self._head], "outputs", vocabulary))
+                    vocabulary = None
+            self._tap(stack, edits)
+            output = _main_tensor(self._call(call, **extra))
+        output = output if read is None else _at_columns(read - cut, output)
+        return (output if vocabulary is None else output[..., vocabulary.to(output.device)]).float()
+
+
+def _finish(hidden: Tensor) -> Tensor:
+    raise _Finished
+
+
+def _at_columns(columns: Tensor, hidden: Tensor) -> Tensor:
+    return hidden.take_along_dim(columns.to(hidden.device).unsqueeze(-1), dim=1)
+
+
+def _main_tensor(output: Any) -> Tensor:
+    for value in (output, getattr(output, "logits", None), getattr(output, "pooler_output", None)):
+        if isinstance(value, Tensor):
+            return value
+    if isinstance(output, tuple | list) and isinstance(output[0], Tensor):
+        return output[0]
+    raise CausalEditError(f"The model returns {type(output).__name__}, with no logits. Load it with a task head.")

@@ -1,0 +1,1 @@
+"""Patched models for engines that run no hooks."""

@@ -1,0 +1,1 @@
+"""What each kind of model takes in and puts out."""

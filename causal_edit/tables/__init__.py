@@ -1,0 +1,1 @@
+"""A user's file or data frame in, rows out."""

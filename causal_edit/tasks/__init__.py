@@ -1,1 +1,0 @@
-"""What to ask a model, how to read its answer, and what a good answer is. Nothing here runs an edit."""

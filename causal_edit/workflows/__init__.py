@@ -1,1 +1,0 @@
-"""Whole jobs, chained from the layers below."""
