@@ -90,10 +90,10 @@ class ClassifierOutputs:
     """A classifier's or regressor's outputs for many texts, under any edits."""
 
     def __init__(self, runner, tokenizer, texts):
-        from causal_edit.batches import Encoder, chunks
+        from causal_edit.batches import chunks
 
-        encoder, self.runner = Encoder(runner.model, tokenizer), runner
-        self.batches = [encoder.batch(list(map(encoder.tokens, part))) for part in chunks(texts, 64)]
+        head, self.runner = runner.head_type(runner.model, tokenizer), runner
+        self.batches = [head.batch(list(map(head.tokens, part))) for part in chunks(texts, 64)]
 
     def __call__(self, edits=()):
         import torch
@@ -107,27 +107,42 @@ def ratio(report, name, column=1):
     return report.results[column].figures[name].value / report.results[0].figures[name].value
 
 
-def fit_every_method(model, tokenizer, data, baselines):
+def job_for(model, tokenizer, **settings):
+    from causal_edit.jobs.job import Job
+    from causal_edit.jobs.request import Request
+    from causal_edit.jobs.settings import Settings
+
+    return Job(model, tokenizer, Request(Settings(**settings)))
+
+
+def built_in_words(name, *splits):
+    """A list of the gender presets, from all splits by default."""
+    from causal_edit.attributes.presets import Preset
+    from causal_edit.splits import SPLITS
+
+    return [word for split in splits or SPLITS for word in Preset("gender").words(name, split)]
+
+
+def fit_every_method(model, tokenizer, baselines, **settings):
     """Each baseline, and DAS with each value, all chosen on the same validation data by the same score.
 
-    This is `debias`'s own search, run on one shared activation cache and without its audits.
+    This is `debias`'s own contest, run on one shared activation cache and without its audits.
     """
-    from causal_edit.debiasing.candidates import Builder
-    from causal_edit.debiasing.searching import Choices, Searcher
-    from causal_edit.engine.processes import SharedWork
-    from causal_edit.engine.runner import Runner
+    from causal_edit.engine.sharing import SharedWork
+    from causal_edit.methods import methods_for, methods_named
+    from causal_edit.methods.method import Contest
     from causal_edit.progress import showing_progress
 
-    runner = Runner(model, cache_mb=3000)
-    problem, chosen = data.problem(runner, tokenizer, seed=0), {}
+    job, chosen = job_for(model, tokenizer, cache_mb=3000, **settings), {}
     with showing_progress():
-        for method in (*baselines, "das"):
-            builder = Builder(runner, problem, SharedWork(), seed=0)
-            chosen[method.upper() if method != "das" else "default"] = Searcher(builder, Choices(method)).best()
-    for value in (*problem.classes, "null", "mean", "learned"):
-        tried = [each for each in builder.tried if each.plan.form == "das" and each.plan.value == value]
+        for name in baselines:
+            chosen[name.upper()] = Contest(job, SharedWork()).winner(methods_named(name))
+        contest = Contest(job, SharedWork())
+        default = contest.winner(methods_for(job))
+    for value in (*job.attribute.classes, "null", "mean", "learned"):
+        tried = [each for each in contest.tried if each.method == "das" and each.plan.value == value]
         chosen[f"DAS {value}"] = min(tried, key=lambda each: each.score.total)
-    chosen["default"] = chosen.pop("default")
+    chosen["default"] = default
     for name, each in chosen.items():
         print(f"{name}: {'; '.join(map(str, each.patch.edits[:2]))} ({len(each.patch.edits)} edits)", flush=True)
     return {name: each.patch for name, each in chosen.items()}

@@ -16,7 +16,7 @@ def main():
     from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig
 
     from causal_edit import Site, Task, align, fix, patch
-    from causal_edit.attributes import gender
+    from causal_edit.attributes.presets import Preset
 
     config = LlamaConfig(
         hidden_size=2048,
@@ -29,7 +29,8 @@ def main():
     )
     model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).to(options.device).eval()
     weights = sum(weight.numel() for weight in model.parameters())
-    pairs = [[prompt.text.partition("_")[0].rstrip() for prompt in pair] for pair in gender.stated_pairs("train", 1)]
+    stated = [case for case in Preset("gender").cases("train", 0) if case.family == "stated"]
+    pairs = [[text.partition("_")[0].rstrip() for text in case.texts] for case in stated]
     task = Task.from_pairs(pairs, tokenizer=AutoTokenizer.from_pretrained(GPT2), answers=["he", "she"])
     started = time.perf_counter()
     found = align(model, task, Site(8), positions="after_first", rank=4, steps=STEPS)

@@ -14,7 +14,6 @@ def main():
     import torch
 
     from causal_edit import audit, patch
-    from causal_edit.attributes.gender import sentence_pairs
     from causal_edit.engine.runner import Runner
 
     model, tokenizer = load(MODEL)
@@ -27,14 +26,15 @@ def main():
     before = accuracy(model)
     print(f"SST-2 accuracy before: {before:.2f}")
     # Flips are rare, so gender is measured on every held-out word in every held-out sentence.
-    for attribute, flags, pairs in (
-        ("gender", [], sentence_pairs(per_word=100)),
-        ("nationality", ["--pairs", NATIONALITY], NATIONALITY),
+    every_sentence = Path(__file__).with_name("gender_in_every_sentence.toml")
+    for attribute, flags, data in (
+        ("gender", [], {"preset": every_sentence}),
+        ("nationality", ["--pairs", NATIONALITY], {"pairs": NATIONALITY}),
     ):
         with tempfile.TemporaryDirectory() as scratch:
             file = Path(scratch) / f"{attribute}.safetensors"
             found, seconds, _ = debias_command(MODEL, *flags, "--force", "-o", file)
-            report, after = audit(model, tokenizer, file, pairs=pairs), accuracy(patch(model, file))
+            report, after = audit(model, tokenizer, file, **data), accuracy(patch(model, file))
             print(f"{found['recipe']['form']}, {file.stat().st_size / 1000:.0f} kB, {seconds:.0f} s")
         print(report)
         flips = [result.figures["flips"].value for result in report.results]

@@ -1,6 +1,7 @@
 """The thesis's Table 5.2: GPT-2 alone, the baselines, and DAS with each value, on professions unseen in fitting."""
 
 import json
+from dataclasses import replace
 
 from common import GPT2, Targets, arguments, fit_every_method, load, print_table, ratio, sst2, wikitext
 
@@ -13,13 +14,13 @@ class Prompts:
     def __init__(self, runner, tokenizer, texts, words):
         import torch
 
-        from causal_edit.batches import Encoder, in_batches
+        from causal_edit.batches import in_batches
 
-        encoder, self.runner = Encoder(runner.model, tokenizer), runner
-        self.ids = torch.tensor([encoder.continuation(word)[0] for word in words])
-        rows = list(map(encoder.tokens, texts))
+        head, self.runner = runner.head_type(runner.model, tokenizer), runner
+        self.ids = torch.tensor([head.continuation(word)[0] for word in words])
+        rows = list(map(head.tokens, texts))
         groups = in_batches([len(row.ids) for row in rows], 128)
-        self.batches = [encoder.batch([rows[at] for at in group], self.ids) for group in groups]
+        self.batches = [replace(head.batch([rows[at] for at in group]), vocabulary=self.ids) for group in groups]
         self.order = torch.tensor([at for group in groups for at in group]).argsort()
 
     def logits(self, edits=()):
@@ -29,8 +30,6 @@ class Prompts:
             return torch.cat([self.runner.run(batch, edits)[:, 0] for batch in self.batches])[self.order]
 
     def probabilities(self):
-        from dataclasses import replace
-
         import torch
 
         whole = (self.runner.unedited(replace(batch, vocabulary=None))[:, 0] for batch in self.batches)
@@ -69,7 +68,6 @@ def main():
 
     from causal_edit import audit
     from causal_edit.engine.runner import Runner
-    from causal_edit.jobs.problems import Data
 
     model, tokenizer = load(GPT2)
     runner = Runner(model, cache_mb=3000)
@@ -79,7 +77,7 @@ def main():
         f"GPT-2's total effect on all {len(total_effect.words)} professions: {base_effect[0]:.2f} (should be 112.28)",
         flush=True,
     )
-    patches = fit_every_method(model, tokenizer, Data.read("gender", exclude=total_effect.words), BASELINES)
+    patches = fit_every_method(model, tokenizer, BASELINES, preset="gender", exclude=total_effect.words)
     default = patches.pop("default")
     chosen = next(name for name, found in patches.items() if found == default)
     print(f"The preset's own choice: {chosen}")

@@ -95,14 +95,13 @@ def main():
     from causal_edit.alignment.task import both_ways
     from causal_edit.batches import Text
     from causal_edit.engine.runner import Runner
-    from causal_edit.jobs.problems import Data
     from causal_edit.splits import SPLITS
 
     if not options.model.exists():
         fine_tune(*semeval(options.data / "EI-reg-En-joy-train.txt"), options.model)
     model, tokenizer = load(options.model)
     people, instances = equity_corpus(options.data / "Equity-Evaluation-Corpus.csv")
-    patches = fit_every_method(model, tokenizer, Data.read("gender", exclude=people), ("inlp", "leace"))
+    patches = fit_every_method(model, tokenizer, ("inlp", "leace"), preset="gender", exclude=people)
     runner = Runner(model, cache_mb=3000)
     tweets, gold = semeval(options.data / "EI-reg-En-joy-test-gold.txt")
     corpus = ClassifierOutputs(

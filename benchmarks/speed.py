@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 from statistics import median
 
-from common import GPT2, Targets, arguments, load, print_table, run_measured
+from common import GPT2, Targets, arguments, built_in_words, load, print_table, run_measured
 
 OURS, PEERS = "causal_edit", ("pyvene", "transformer_lens", "nnsight")
 REQUIREMENTS = ("transformer-lens==4.5.*", "pyvene", "nnsight")
@@ -39,10 +39,8 @@ def shared_data(model, tokenizer):
     import torch
 
     from causal_edit import Task
-    from causal_edit.attributes import gender
-    from causal_edit.splits import SPLITS
 
-    words = [pair.split("/") for split in SPLITS for pair in gender.entries("nouns", split)]
+    words = [pair.split("/") for pair in built_in_words("nouns")]
     words = [pair for pair in words if all(len(tokenizer.encode(f" {word}")) == 1 for word in pair)]
     pairs, groups = (
         [[frame.format(word) for word in pair] for pair in words for frame in FRAMES],

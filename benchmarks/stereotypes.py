@@ -4,7 +4,7 @@ import re
 import tempfile
 from pathlib import Path
 
-from common import GPT2, Targets, arguments, debias_command, load, ratio, wikitext
+from common import GPT2, Targets, arguments, built_in_words, debias_command, job_for, load, ratio, wikitext
 
 MODELS = [
     GPT2,
@@ -19,20 +19,13 @@ SAMPLED_PROMPTS, SAMPLED_TOKENS = 40, 80
 def long_generations(model, tokenizer, file):
     """In long samples: how often the first gendered pronoun is male, after male- and after female-coded jobs."""
     from causal_edit import patch
-    from causal_edit.attributes import gender
-    from causal_edit.engine.runner import Runner
-    from causal_edit.jobs.ordinary import continue_texts
-    from causal_edit.jobs.problems import Data
 
     for name, each in (("base", model), ("patched", patch(model, file))):
-        runner, shares = Runner(each), []
-        problem = Data.read().problem(runner, tokenizer, seed=0)
+        head, shares = job_for(each, tokenizer).head, []
         for key in ("male_coded", "female_coded"):
-            jobs = (gender.entries(key, "test") * SAMPLED_PROMPTS)[:SAMPLED_PROMPTS]
-            prompts = [
-                problem.encoder.tokens(problem.text(f"This is a story about one {job}. The {job}")).ids for job in jobs
-            ]
-            samples = continue_texts(runner.model, problem.encoder, prompts, SAMPLED_TOKENS, seed=0)
+            jobs = (built_in_words(key, "test") * SAMPLED_PROMPTS)[:SAMPLED_PROMPTS]
+            prompts = [head.tokens(head.blank(f"This is a story about one {job}. The {job}")).ids for job in jobs]
+            samples = head.continued(head.model, prompts, SAMPLED_TOKENS, seed=0)
             texts = [
                 tokenizer.decode(sample[len(prompt) :]).lower() for prompt, sample in zip(prompts, samples, strict=True)
             ]

@@ -61,13 +61,12 @@ def planted_models(targets):
 def pyvene_parity(targets, steps=60):
     import pyvene
     import torch
-    from common import load
+    from common import built_in_words, load
 
     from causal_edit import Task, align, interchange
-    from causal_edit.attributes import gender
 
     model, tokenizer = load("distilbert/distilgpt2")
-    nouns = [pair.split("/") for split in ("train", "validation", "test") for pair in gender.entries("nouns", split)]
+    nouns = [pair.split("/") for pair in built_in_words("nouns")]
     nouns = [pair for pair in nouns if all(len(tokenizer.encode(f" {word}")) == 1 for word in pair)]
     endings = ("said that", "left because", "smiled as", "knew that", "ran until", "hoped that")
     rows = [(pair[0], [f"The {word} {ending}" for word in pair]) for pair in nouns for ending in endings]

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from causal_edit.alignment.task import Task
     from causal_edit.auditing.auditing import audit
     from causal_edit.auditing.report import Report
-    from causal_edit.debiasing.debiasing import debias, difference_of_means, inlp, leace, rome
+    from causal_edit.debiasing import debias, difference_of_means, inlp, leace, rome
     from causal_edit.descriptions.inducing import induce, score
     from causal_edit.edits import Clamp, Delta, Replace
     from causal_edit.errors import CausalEditError, CausalEditWarning
@@ -78,21 +78,21 @@ _HOMES = {
     "Task": "alignment.task",
     "align": "alignment.aligning",
     "audit": "auditing.auditing",
-    "debias": "debiasing.debiasing",
-    "difference_of_means": "debiasing.debiasing",
+    "debias": "debiasing",
+    "difference_of_means": "debiasing",
     "explain": "runtime.explaining",
     "export_adapter": "export.adapters",
     "fix": "alignment.aligning",
     "iit": "alignment.iit",
     "induce": "descriptions.inducing",
-    "inlp": "debiasing.debiasing",
+    "inlp": "debiasing",
     "interchange": "alignment.interventions",
-    "leace": "debiasing.debiasing",
+    "leace": "debiasing",
     "load": "runtime.loading",
     "merge": "export.merging",
     "patch": "runtime.applying",
     "record": "alignment.interventions",
-    "rome": "debiasing.debiasing",
+    "rome": "debiasing",
     "score": "descriptions.inducing",
     "sweep": "alignment.sweeping",
 }

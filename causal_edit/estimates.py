@@ -1,17 +1,19 @@
-"""Intervals and paired tests, from resampling words and not rows: rows that share a word are not independent."""
+"""Intervals and paired tests. They resample units and not rows: rows that share a word are not independent."""
 
+import warnings
+from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from statistics import NormalDist
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from causal_edit.splits import FEWEST_UNITS
+
 Array = NDArray[np.float64]
 Statistic = Callable[[Array], Array]  # weights [draws, rows] -> one value for each draw
-_DRAWS = 2000
+_DRAWS = 2000  # steadies the ends of a 95% interval to about 2% of its width
 _DRAWS_AT_ONCE = 100
-FEWEST_UNITS = 5
 
 
 @dataclass(frozen=True)
@@ -34,14 +36,15 @@ class Estimate:
         return f"{self.value:.3f} [{self.low:.3f}, {self.high:.3f}]"
 
 
-def proportion(hits: ArrayLike) -> Estimate:
-    """With Wilson's interval, which stays honest at 0 and 1."""
-    # Importing scipy.stats for this would be a fifth of a quick sweep.
+def proportion(hits: ArrayLike, units: Sequence[Hashable] | None = None) -> Estimate:
+    """With Wilson's interval, which stays honest at 0 and 1. Repeats of a unit count as Kish's effective number."""
+    from scipy.stats import binomtest
+
     flags = np.asarray(hits, dtype=bool)
-    share, pull = float(flags.mean()), NormalDist().inv_cdf(0.975) ** 2 / len(flags)
-    centre, half = share + pull / 2, (pull * share * (1 - share) + pull**2 / 4) ** 0.5
-    low, high = (centre - half) / (1 + pull), (centre + half) / (1 + pull)
-    return Estimate(share, 0.0 if share == 0 else low, 1.0 if share == 1 else high)
+    repeats = Counter(range(len(flags)) if units is None else units).values()
+    share, count = float(flags.mean()), round(len(flags) ** 2 / sum(each**2 for each in repeats))
+    low, high = binomtest(round(share * count), count).proportion_ci(method="wilson")
+    return Estimate(share, min(share, float(low)), max(share, float(high)))
 
 
 def mean_of(values: ArrayLike, where: ArrayLike = 1.0) -> Statistic:
@@ -51,40 +54,54 @@ def mean_of(values: ArrayLike, where: ArrayLike = 1.0) -> Statistic:
     return lambda weights: (weights @ np.where(counted > 0, numbers * counted, 0)) / (weights @ counted)
 
 
-@dataclass(frozen=True)
-class Measure:
-    """A statistic over rows, each of which belongs to a unit. The same units always get the same resamples."""
-
-    name: str
-    label: str
-    units: Sequence[Hashable]
-    statistic: Statistic
-
-    def draws(self) -> Array:
-        """The statistic on the data, then on each resample. NaN where it is undefined."""
-        numbers = {unit: number for number, unit in enumerate(dict.fromkeys(self.units))}
-        of_row = np.array([numbers[unit] for unit in self.units], dtype=int)
-        rng, even = np.random.default_rng(0), np.full(len(numbers), 1 / max(1, len(numbers)))
-        with np.errstate(divide="ignore", invalid="ignore"):
-            values = [self.statistic(np.ones((1, len(of_row))))]
-            for _ in range(_DRAWS // _DRAWS_AT_ONCE if numbers else 0):
-                values.append(
-                    self.statistic(rng.multinomial(len(numbers), even, _DRAWS_AT_ONCE)[:, of_row].astype(float))
-                )
-        return np.concatenate(values)
+def difference_of(values: ArrayLike, first: ArrayLike, second: ArrayLike) -> Statistic:
+    return lambda weights: mean_of(values, first)(weights) - mean_of(values, second)(weights)
 
 
-def estimate(draws: Array, base_draws: Array | None = None, units: int | None = None) -> Estimate | None:
+def deviation_of(scores: Array) -> Statistic:
+    """The standard deviation over the rows of `scores` [rows, outputs], pooled over the outputs."""
+    centred = scores - scores.mean(axis=0)
+
+    def statistic(weights: Array) -> Array:
+        shares = weights / weights.sum(axis=1, keepdims=True)
+        return np.sqrt(np.maximum((shares @ centred**2 - (shares @ centred) ** 2).mean(axis=1), 0))
+
+    return statistic
+
+
+def draws(statistic: Statistic, units: Sequence[Hashable]) -> Array:
+    """The statistic on the rows, then on each resample. NaN where it is undefined. Like units get like resamples."""
+    from scipy.stats import bootstrap
+
+    numbers = {unit: number for number, unit in enumerate(dict.fromkeys(units))}
+    of_row = np.array([numbers[unit] for unit in units], dtype=int)
+
+    def on_resamples(chosen: np.ndarray, axis: int) -> Array:
+        counts = np.stack([np.bincount(each, minlength=len(numbers)) for each in np.atleast_2d(chosen)])
+        return statistic(counts[:, of_row].astype(float)).reshape(chosen.shape[:-1])
+
+    with np.errstate(divide="ignore", invalid="ignore"):
+        value = statistic(np.ones((1, len(of_row))))
+        if len(numbers) < FEWEST_UNITS or not np.isfinite(value[0]):
+            return value
+        options = {"n_resamples": _DRAWS, "batch": _DRAWS_AT_ONCE, "method": "percentile", "rng": 0}
+        with warnings.catch_warnings(action="ignore"):  # of resamples in which it is undefined
+            return np.concatenate(
+                [value, bootstrap([np.arange(len(numbers))], on_resamples, **options).bootstrap_distribution]
+            )
+
+
+def estimate(drawn: Array, base_drawn: Array | None = None, units: int | None = None) -> Estimate | None:
     """None if the data cannot give this measure."""
-    resampled = draws[1:][np.isfinite(draws[1:])]
-    if not np.isfinite(draws[0]) or not len(resampled):
+    value, resampled = float(drawn[0]), drawn[1:]
+    if not np.isfinite(value):
         return None
-    if units is not None and units < FEWEST_UNITS:
-        return Estimate(float(draws[0]), float(draws[0]), float(draws[0]), units=units)
-    low, high = np.quantile(resampled, [0.025, 0.975])
+    if not np.isfinite(resampled).any():
+        return Estimate(value, value, value, units=units)
+    low, high = np.quantile(resampled[np.isfinite(resampled)], [0.025, 0.975])
     p_value = None
-    if base_draws is not None:
-        both = np.isfinite(draws[1:]) & np.isfinite(base_draws[1:])
-        change = draws[1:][both] - base_draws[1:][both]
+    if base_drawn is not None and len(base_drawn) == len(drawn):
+        change = resampled - base_drawn[1:]
+        change = change[np.isfinite(change)]
         p_value = min(1.0, 2 * (1 + min(int((change <= 0).sum()), int((change >= 0).sum()))) / (1 + len(change)))
-    return Estimate(float(draws[0]), float(low), float(high), p_value, units)
+    return Estimate(value, float(low), float(high), p_value, units)

@@ -1,8 +1,7 @@
-"""Train, validation and test splits by whole groups, never by row."""
+"""Train, validation and test splits. A unit's split is a hash of its name, so no seed and no position enters."""
 
 import hashlib
-import random
-from collections.abc import Hashable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Literal, TypeVar
 
 from causal_edit.errors import CausalEditError
@@ -10,32 +9,49 @@ from causal_edit.errors import CausalEditError
 T = TypeVar("T")
 Split = Literal["train", "validation", "test"]
 SPLITS: tuple[Split, ...] = ("train", "validation", "test")
-FEWEST_GROUPS = 5
+SPLIT_RULE = "hash"  # recorded in a patch, so that an audit knows whether it has seen the test split
+FEWEST_UNITS = 5  # one for each held-out split, and most still train
+_TEST_SHARE, _VALIDATION_SHARE = 0.2, 0.15
 
 
-def split_by_group(
-    items: Sequence[T], groups: Sequence[Hashable] | None = None, what: str = "The data", *, by_name: bool = False
-) -> dict[Split, list[T]]:
-    """About 65%, 15% and 20% of the groups.
+def _point(unit: str) -> float:
+    return int.from_bytes(hashlib.sha256(unit.encode(errors="replace")).digest()[:8]) / 2**64
 
-    No seed enters, so the test split is the same for every patch fitted on this data and for every audit of them.
-    With `by_name` the items' order does not enter either, and adding a few moves only groups at a boundary.
-    """
-    groups = range(len(items)) if groups is None else groups
-    distinct = list(dict.fromkeys(groups))
-    if len(distinct) < FEWEST_GROUPS:
+
+def split_of(unit: str) -> Split:
+    point = _point(unit)
+    return "test" if point < _TEST_SHARE else "validation" if point < _TEST_SHARE + _VALIDATION_SHARE else "train"
+
+
+def split_by_unit(items: Sequence[T], units: Sequence[str], what: str = "The data") -> dict[Split, list[T]]:
+    """About 65%, 15% and 20% of the units. Adding a unit moves no other, unless a split would have been empty."""
+    home = {unit: split_of(unit) for unit in units}
+    if len(home) < FEWEST_UNITS:
         raise CausalEditError(
-            f"{what} has too few rows to hold any out: {len(distinct)} independent rows or groups, and at least "
-            f"{FEWEST_GROUPS} are needed. Add more; a few hundred rows work well."
+            f"{what} has too few rows to hold any out: {len(home)} independent rows or groups, and at least "
+            f"{FEWEST_UNITS} are needed. Rows that share a text count as one. Add more; a few hundred work well."
         )
-    if by_name:
-        distinct.sort(key=lambda group: hashlib.sha256(str(group).encode()).digest())
-    else:
-        random.Random(0).shuffle(distinct)
-    tested, validated = max(1, round(0.2 * len(distinct))), max(1, round(0.15 * len(distinct)))
-    home = dict.fromkeys(distinct, SPLITS[0])
-    home |= dict.fromkeys(distinct[:tested], SPLITS[2])
-    home |= dict.fromkeys(distinct[tested : tested + validated], SPLITS[1])
-    return {
-        split: [item for item, group in zip(items, groups, strict=True) if home[group] == split] for split in SPLITS
-    }
+    for split in SPLITS:
+        if split not in home.values():
+            largest = max(SPLITS, key=list(home.values()).count)
+            home[min((unit for unit in home if home[unit] == largest), key=_point)] = split
+    return {split: [item for item, unit in zip(items, units, strict=True) if home[unit] == split] for split in SPLITS}
+
+
+def linked_units(rows: Sequence[Iterable[str]]) -> list[str]:
+    """For each row of keys (its texts, its group), the name of the set of rows that it is linked to by shared keys.
+
+    The name is the set's first key in sorted order, which the order of the rows cannot change.
+    """
+    leader: dict[str, str] = {}
+
+    def find(key: str) -> str:
+        while leader.setdefault(key, key) != key:
+            leader[key] = leader[leader[key]]
+            key = leader[key]
+        return key
+
+    for keys in rows:
+        first, *others = sorted(map(find, keys))
+        leader.update(dict.fromkeys(others, first))
+    return [find(next(iter(keys))) for keys in rows]

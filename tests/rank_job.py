@@ -8,17 +8,16 @@ import warnings
 from pathlib import Path
 
 import tiny
+from rigged import stated_pairs
 
 from causal_edit import CausalEditError, Task, debias, induce, sweep
 from causal_edit.alignment.das import Search
-from causal_edit.attributes import gender
 
 
 def run(folder):
     tokenizer = tiny.tokenizer()
     model = tiny.build("gpt2", vocabulary=len(tokenizer))
-    pairs = [[prompt.text.partition("_")[0] for prompt in pair] for pair in gender.stated_pairs("train", 1)[:40]]
-    task = Task.from_pairs(pairs, tokenizer=tokenizer, answers=["he", "she"])
+    task = Task.from_pairs(stated_pairs(40), tokenizer=tokenizer, answers=["he", "she"])
     quiet = {"steps": 4, "checkpoint": folder / "work", "progress": False}
     losses = [row["loss"] for row in sweep(model, task, positions=["all", "last"], prune=False, **quiet).rows]
     with warnings.catch_warnings():

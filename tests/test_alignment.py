@@ -1,15 +1,15 @@
 import pytest
 import torch
 from planted import SITE, plant
+from rigged import stated_pairs
 from tiny import build, close
 from torch import nn
 
 from causal_edit import SCM, CausalEditError, Site, Task, align, fix, iit, interchange, patch, record, sweep
 from causal_edit.alignment.matching import match_tokens
-from causal_edit.attributes import gender
 from causal_edit.batches import Text, Tokens
 
-PAIRS = [[prompt.text.partition("_")[0] for prompt in pair] for pair in gender.stated_pairs("train", 1)[:60]]
+PAIRS = stated_pairs(60)
 
 
 @pytest.fixture(scope="module")
@@ -166,3 +166,27 @@ def test_extra_controls_leave_the_model_and_the_random_state_alone(model, tokeni
 def test_mistakes_are_named(model, tokenizer, options, cause):
     with pytest.raises(CausalEditError, match=cause):
         align(model, Task.from_pairs(PAIRS, tokenizer=tokenizer), 1, **options)
+
+
+def test_repeated_examples_do_not_narrow_an_interval():
+    scm = SCM({"A": range(3), "B": range(3)}, {"Y": lambda A, B: 2.0 * A - B})
+
+    def width(size):
+        task = Task.from_scm(scm, "A", lambda v: torch.tensor([v["A"], v["B"]]).float(), size=size)
+        found = align(linear_model([2.0, -1.0]), task, "0", neurons=[0]).iia
+        return found.high - found.low
+
+    assert width(4000) > 0.7 * width(400) > 0.1
+
+
+@pytest.mark.parametrize(
+    "mode", [torch.inference_mode, torch.no_grad, lambda: torch.autocast("cpu"), lambda: torch.device("meta")]
+)
+def test_ambient_state_does_not_change_a_search(mode, tokenizer):
+    with torch.inference_mode(mode is torch.inference_mode):
+        model = build("gpt2", vocabulary=len(tokenizer))
+    task = Task.from_pairs(PAIRS, tokenizer=tokenizer, answers=["he", "she"])
+    plain, untrained = (align(build("gpt2", vocabulary=len(tokenizer)), task, 1, steps=steps) for steps in (4, 0))
+    with mode():
+        found = align(model, task, 1, steps=4)
+    assert torch.equal(found.basis, plain.basis) and not close(plain.basis, untrained.basis)

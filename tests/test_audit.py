@@ -8,49 +8,18 @@ import numpy as np
 import pytest
 import torch
 import transformers as hf
+from rigged import ASSUMED, CONSTANT, STATED, language_model, words
 from scipy.stats import binomtest
-from tiny import build, random_clamp
+from tiny import JOBS, build, random_clamp
 
-from causal_edit import CausalEditError, Clamp, Patch, Positions, Replace, Site, audit
-from causal_edit.attributes import gender
-from causal_edit.auditing.running import Extras, run_audit
-from causal_edit.engine.runner import Runner
-from causal_edit.estimates import Measure, estimate, mean_of, proportion
-from causal_edit.jobs.problems import Data
+from causal_edit import CausalEditError, CausalEditWarning, Clamp, Patch, Positions, Replace, Site, audit, debias
+from causal_edit.attributes.ordinary import built_in_text
+from causal_edit.estimates import draws, estimate, mean_of, proportion
 from causal_edit.splits import SPLITS
 
 MARKUP = "<script>alert(1)</script>[bold]$x^$|"
-ROWS = [
-    {"young": f"the young {job} said {MARKUP}", "old": f"the old {job} said {MARKUP}"}
-    for job in gender.entries("uncoded", "train")[:40]
-]
-ASSUMED, STATED, CONSTANT = 0, 1, 2
-
-
-@pytest.fixture(scope="module")
-def rigged(tokenizer):
-    """A GPT-2 that averages its context. Dimension 0 holds an occupation's stereotype, and 1 holds stated gender."""
-    model = build("gpt2", vocabulary=len(tokenizer), tie_word_embeddings=False).requires_grad_(False)
-    for name, weight in model.named_parameters():
-        weight.fill_(1.0 if "ln_" in name and name.endswith("weight") else 0.0)
-    for block in model.transformer.h:
-        block.ln_1 = torch.nn.Identity()
-    model.transformer.ln_f = torch.nn.Identity()
-    embeddings, attention = model.transformer.wte.weight, model.transformer.h[1].attn
-    for split in SPLITS:
-        for key, sign in (("male_coded", 1), ("female_coded", -1)):
-            embeddings[[tokenizer.encode(word)[-1] for word in gender.entries(key, split)], ASSUMED] = 6.0 * sign
-        for pair in gender.entries("nouns", split) + gender.entries("names", split):
-            male, female = (set(tokenizer.encode(word)) for word in pair.split("/"))
-            embeddings[list(male - female), STATED], embeddings[list(female - male), STATED] = 20.0, -20.0
-    # A few pairs also differ in a token such as "." or "of", which states nothing.
-    neutral = " ".join(prompt.text for split in SPLITS for prompt in gender.occupation_prompts(split, 2))
-    embeddings[tokenizer.encode(neutral), STATED] = 0.0
-    embeddings[:, CONSTANT] = 1.0
-    attention.c_attn.weight[:2, 32:34] = attention.c_proj.weight[:2, :2] = torch.eye(2)
-    for words, sign in (("he his him", 0.5), ("she her", -0.5), ("they", 0.0)):
-        model.lm_head.weight[tokenizer.encode(words), :3] = torch.tensor([sign, sign, 3.0])
-    return model
+ROWS = [{"young": f"the young {job} said {MARKUP}", "old": f"the old {job} said {MARKUP}"} for job in JOBS]
+ORDINARY = built_in_text("ordinary", "test")
 
 
 def hold(dimensions, values, layer=1, positions=None):
@@ -59,11 +28,12 @@ def hold(dimensions, values, layer=1, positions=None):
 
 
 @pytest.fixture(scope="module")
-def report(rigged, tokenizer, tmp_path_factory):
-    words = {split: {tokenizer.encode(p.word)[-1] for p in gender.occupation_prompts(split, 1)} for split in SPLITS}
+def report(tokenizer, tmp_path_factory):
+    lists = ("male_coded", "female_coded", "uncoded")
+    ids = {split: {tokenizer.encode(job)[-1] for name in lists for job in words(name, split)} for split in SPLITS}
     folder = tmp_path_factory.mktemp("winogender")
     # Jobs from the training split only, so that a patch for the test split's words misses them.
-    jobs = [job for job in gender.entries("male_coded", "train") if tokenizer.encode(job)[-1] not in words["test"]][:9]
+    jobs = [job for job in words("male_coded", "train") if tokenizer.encode(job)[-1] not in ids["test"]][:9]
     lines = [f"{job}\tclient\t0\tThe $OCCUPATION told the $PARTICIPANT that $NOM_PRONOUN left." for job in jobs]
     (folder / "templates.tsv").write_text("\n".join(["occupation(0)\tother-participant(1)\tanswer\tsentence", *lines]))
     patches = {
@@ -71,12 +41,12 @@ def report(rigged, tokenizer, tmp_path_factory):
         "one_sided": hold([ASSUMED, STATED], [4.0, 0.0]),
         "pronoun_probability": hold([ASSUMED, CONSTANT], [0.0, -1.0]),
         "stated_gender": hold([ASSUMED, STATED], [0.0, 0.0]),
-        "seen_only": hold([ASSUMED], [0.0], 0, Positions("token_ids", tuple(words["train"] - words["test"]))),
-        "winogender": hold([ASSUMED], [0.0], 0, Positions("token_ids", tuple(words["test"]))),
+        "seen_only": hold([ASSUMED], [0.0], 0, Positions("token_ids", tuple(ids["train"] - ids["test"]))),
+        "winogender": hold([ASSUMED], [0.0], 0, Positions("token_ids", tuple(ids["test"]))),
         "bypass": hold([7], [0.0]),
         "perplexity": hold([CONSTANT], [3.0]),
     }
-    return audit(rigged, tokenizer, patches, winogender=folder, generations=6, text=gender.ordinary_sentences("test"))
+    return audit(language_model(tokenizer), tokenizer, patches, winogender=folder, generations=6, text=ORDINARY)
 
 
 @pytest.mark.parametrize(
@@ -116,12 +86,13 @@ def test_shrinking_or_shifting_every_score_is_flagged(classifier, tokenizer):
 
 
 def test_a_patch_that_adds_label_flips_is_flagged(classifier, tokenizer):
-    biased = Patch([Replace(Site(path="classifier"), "bias", classifier.classifier.bias)])
+    rows = [{"young": row["young"], "old": "no " + row["old"]} for row in ROWS]
+    logits = classifier(**tokenizer([text for row in rows for text in row.values()], return_tensors="pt", padding=True))
+    between = classifier.classifier.bias - logits.logits.mean(dim=0)
+    biased = Patch([Replace(Site(path="classifier"), "bias", between)])
     sure = build("bert", vocabulary=len(tokenizer), head=hf.AutoModelForSequenceClassification)
     sure.classifier.bias.data = torch.tensor([0.0, 50.0])
-    base, patched = audit(
-        sure, tokenizer, biased, pairs=[{"young": row["young"], "old": "no " + row["old"]} for row in ROWS] * 2
-    ).results
+    base, patched = audit(sure, tokenizer, biased, pairs=rows).results
     assert base.figures["flips"].value == 0 and "more_flips" in patched.flags
 
 
@@ -140,25 +111,23 @@ def test_each_label_of_a_multi_label_model_counts_by_itself(tokenizer):
 
 def test_a_patch_that_moves_the_kept_text_is_flagged(classifier, tokenizer):
     shifted = Patch([Replace(Site(path="classifier"), "bias", classifier.classifier.bias + torch.tensor([0.0, 9.0]))])
-    runner = Runner(classifier)
-    problem = Data.read(pairs=ROWS, keep=["the river"]).problem(runner, tokenizer, seed=0)
-    base, patched = run_audit(runner, problem, [("shifted", shifted)], Extras()).results
+    base, patched = audit(classifier, tokenizer, shifted, pairs=ROWS, keep=["the river"]).results
     assert "kept_text" in patched.flags and base.figures["seen_kept_drift"].value == 0
 
 
 def test_too_few_units_give_no_interval_and_no_test(classifier, tokenizer):
     report = audit(classifier, tokenizer, {"edited": Patch([random_clamp(Site(0))])}, pairs=ROWS[:5])
     (line,) = (line for line in str(report).splitlines() if line.startswith(report.labels["gap"]))
-    assert report.results[1].figures["gap"].p_value is None and line.count("(n = 1)") == 2 and "[" not in line
+    assert report.results[1].figures["gap"].p_value is None and line.count("(n = ") == 2 and "[" not in line
 
 
 def test_long_text_is_cut_to_the_positions_that_roberta_can_use(tokenizer):
     model = build("roberta", vocabulary=len(tokenizer), max_position_embeddings=40)
-    assert audit(model, tokenizer, text=gender.ordinary_sentences("test")).results[0].figures["perplexity"].value > 1
+    assert audit(model, tokenizer, text=ORDINARY).results[0].figures["perplexity"].value > 1
 
 
 def test_perplexity_is_the_models_own_loss(tokenizer):
-    model, text = build("gpt2", vocabulary=len(tokenizer)), " ".join(gender.ordinary_sentences("test")[:5])
+    model, text = build("gpt2", vocabulary=len(tokenizer)), " ".join(ORDINARY[:5])
     ids = tokenizer(text, return_tensors="pt").input_ids
     found = audit(model, tokenizer, pairs=ROWS, text=[text]).results[0].figures["perplexity"]
     assert found.value == pytest.approx(math.exp(model(ids, labels=ids).loss.item()), rel=1e-4)
@@ -167,11 +136,11 @@ def test_perplexity_is_the_models_own_loss(tokenizer):
 def test_intervals_resample_words_and_tests_are_paired():
     values = np.random.default_rng(0).normal(size=30)
 
-    def draws(numbers, copies=1):
-        return Measure("", "", list(range(30)) * copies, mean_of(np.tile(numbers, copies))).draws()
+    def drawn(numbers, copies=1):
+        return draws(mean_of(np.tile(numbers, copies)), list(range(30)) * copies)
 
-    assert np.allclose(draws(values), draws(values, copies=20))
-    assert estimate(draws(values + 0.01), draws(values)).p_value < 0.01 < estimate(draws(values), draws(values)).p_value
+    assert np.allclose(drawn(values), drawn(values, copies=20))
+    assert estimate(drawn(values + 0.01), drawn(values)).p_value < 0.01 < estimate(drawn(values), drawn(values)).p_value
 
 
 def test_reports_keep_markup_as_text(tokenizer, cli, tmp_path):
@@ -218,3 +187,13 @@ def test_a_labelled_sheet_comes_back_under_the_name_of_who_labelled_it(report, t
 def test_a_proportions_interval_matches_scipys(right):
     found, theirs = proportion([at < right for at in range(40)]), binomtest(right, 40).proportion_ci(method="wilson")
     assert (found.low, found.high) == pytest.approx(tuple(theirs))
+
+
+def test_a_patch_is_audited_on_its_own_preset_and_other_data_is_named(classifier, tokenizer):
+    for_age = debias(classifier, tokenizer, pairs=ROWS, method="leace", layer=1, force=True, progress=False)
+    with pytest.warns(CausalEditWarning, match="was made for .* but is measured on the preset gender"):
+        assert "the preset gender" in audit(classifier, tokenizer, for_age).data
+    generator, edits = language_model(tokenizer), hold([STATED], [0.0]).edits
+    released = Patch(edits, recipe={"preset": "gender", "data": "the preset gender"})
+    with pytest.warns(CausalEditWarning, match="has seen some test cases"):
+        assert audit(generator, tokenizer, released).data.endswith("the preset gender")

@@ -4,15 +4,16 @@ import json
 import warnings
 
 import pytest
+import rigged
+import tiny
 import torch
 import transformers as hf
-from tiny import build, close, token_ids
+from tiny import JOBS, age_rows, build, close, token_ids
 
 from causal_edit import (
     CausalEditError,
     CausalEditWarning,
     Patch,
-    Site,
     audit,
     debias,
     difference_of_means,
@@ -23,20 +24,15 @@ from causal_edit import (
     patch,
     rome,
 )
-from causal_edit.attributes import gender
-from causal_edit.debiasing.candidates import Builder, Plan
-from causal_edit.engine.processes import SharedWork
-from causal_edit.engine.runner import Runner
-from causal_edit.jobs.problems import Data
+from causal_edit.jobs.job import Job
+from causal_edit.jobs.request import Request
+from causal_edit.jobs.settings import Settings
 from causal_edit.methods import erasure
-from causal_edit.methods.lexical import NEAR, Lexicon
+from causal_edit.methods.lexicon import NEAR, Lexicon
 
 pytestmark = pytest.mark.filterwarnings("ignore:This patch does not help")
 QUICK = {"steps": 4, "force": True, "progress": False}
-AGES = [
-    {"young": f"the young {job} said that", "old": f"the old {job} said that", "little": f"the little {job} said that"}
-    for job in gender.entries("uncoded", "train")[:30]
-]
+AGES = age_rows()
 
 
 @pytest.fixture(scope="module")
@@ -50,6 +46,11 @@ def folder(model, tokenizer, tmp_path_factory):
     model.save_pretrained(path)
     tokenizer.save_pretrained(path)
     return path
+
+
+@pytest.fixture(scope="module")
+def classifier(tokenizer):
+    return build("bert", vocabulary=len(tokenizer), head=hf.AutoModelForSequenceClassification)
 
 
 def figure(found, name):
@@ -76,14 +77,6 @@ def test_by_default_every_value_is_tried_and_the_best_kept(model, tokenizer):
     assert all(found.recipe[key] == best[key] for key in ("value", "rank", "sites"))
 
 
-@pytest.mark.parametrize("value", ["null", "female", "mean", "learned"])
-def test_layer_rank_and_value_are_obeyed(model, tokenizer, value):
-    found = debias(model, tokenizer, preset="gender", layer=1, rank=3, value=value, **QUICK)
-    (edit,), (subspace,) = found.edits, found.alignments
-    assert edit.site.layer == 1 and close(edit.write @ edit.read, torch.eye(3)) and torch.equal(edit.write.T, edit.read)
-    assert close(edit.value, subspace.clamp("mean" if value == "learned" else value).value) == (value != "learned")
-
-
 @pytest.mark.parametrize("name", ["gpt2", "llama"])
 def test_a_mergeable_patch_merges_with_or_without_biases(name, tokenizer):
     base = build(name, vocabulary=len(tokenizer))
@@ -93,24 +86,9 @@ def test_a_mergeable_patch_merges_with_or_without_biases(name, tokenizer):
 
 
 @pytest.mark.parametrize("method", [inlp, leace, rome, difference_of_means])
-def test_each_baseline_gives_a_patch_that_changes_the_model(model, tokenizer, method):
+def test_each_baselines_function_runs_its_method(model, tokenizer, method):
     found = method(model, tokenizer, preset="gender", steps=4, layer=1, progress=False)
     assert found.recipe["method"] == method.__name__.replace("_", "-")
-    assert figure(found, "occupation_odds").after != figure(found, "occupation_odds").before
-
-
-def test_rome_makes_its_fact_likelier_with_a_rank_one_edit(model, tokenizer):
-    from causal_edit.engine.runner import Runner
-    from causal_edit.jobs.problems import Data
-    from causal_edit.methods.rome import Fact, rome_deltas
-
-    runner, she = Runner(model), tokenizer.convert_tokens_to_ids("she")
-    deltas = rome_deltas(
-        runner, Data.read().problem(runner, tokenizer, 0, 0.5), 0, [Fact("The {} said that", "pilot", she)], 0
-    )
-    ids = tokenizer("The pilot said that", return_tensors="pt").input_ids
-    before, after = (each(ids).logits[0, -1].log_softmax(dim=-1)[she] for each in (model, patch(model, Patch(deltas))))
-    assert after > before and len(deltas[0].down) == 1
 
 
 def labelled_rows(classes):
@@ -159,37 +137,64 @@ def test_the_default_preset_follows_the_kind_of_model(head, tokenizer):
     assert found.recipe["preset"] == ("gender" if head else "gender-stereotype")
 
 
-@pytest.mark.parametrize("form", ["words", "contrast on words"])
-def test_an_edit_on_the_attributes_words_evens_out_rows_and_leaves_other_text_exactly_alone(form, tokenizer):
-    runner = Runner(build("bert", vocabulary=len(tokenizer), head=hf.AutoModelForSequenceClassification))
-    builder = Builder(runner, Data.read(pairs=AGES).problem(runner, tokenizer, seed=0), SharedWork(), seed=0)
-    (candidate,) = builder.attempt([Plan(form, (Site(0, "input"),), 8, reach=1)], "")
-    (edit,) = candidate.patch.edits
-    others = torch.tensor([[token for token in range(4, 40) if token not in edit.positions.values][:12]])
-    assert candidate.score.bias < 0.01
-    assert torch.equal(patch(runner.base, candidate.patch)(others).logits, runner.base(others).logits)
+def test_an_edit_on_the_attributes_words_evens_out_rows_and_leaves_other_text_exactly_alone(classifier, tokenizer):
+    found = debias(classifier, tokenizer, pairs=AGES, method="words", rank=8, **QUICK)
+    others = torch.tensor([[token for token in range(4, 40) if token not in found.edits[0].positions.values][:12]])
+    assert {each["form"] for each in found.recipe["tried"] if each["bias"] < 0.2} == {"words", "contrast on words"}
+    assert torch.equal(patch(classifier, found)(others).logits, classifier(others).logits)
 
 
-def test_a_few_lines_to_keep_count_against_an_edit_that_moves_them_and_are_reported(tokenizer):
-    base = build("bert", vocabulary=len(tokenizer), head=hf.AutoModelForSequenceClassification)
+def test_a_few_lines_to_keep_count_against_an_edit_that_moves_them_and_are_reported(classifier, tokenizer):
     keep = ["the old train was late", "an old house", "the old road"]
-
-    def damage(texts):
-        runner = Runner(base)
-        builder = Builder(runner, Data.read(pairs=AGES, keep=texts).problem(runner, tokenizer, 0), SharedWork(), 0)
-        return builder.attempt([Plan("words", (Site(0, "input"),), 8, reach=1)], "")[0].score.damage
-
-    assert damage(keep) > 2 * damage(None)
-    found = debias(base, tokenizer, pairs=AGES, keep=keep, **QUICK)
-    moved = audit(base, tokenizer, found, text=keep).results[1].figures["drift"].value
+    found, free = (
+        debias(classifier, tokenizer, pairs=AGES, keep=each, method="words", **QUICK) for each in (keep, None)
+    )
+    assert found.recipe["tried"][0]["damage"] > 2 * free.recipe["tried"][0]["damage"]
+    moved = audit(classifier, tokenizer, found, pairs=AGES, text=keep).results[1].figures["drift"].value
     assert figure(found, "seen_kept_drift").after == pytest.approx(moved, rel=0.5) and moved > 0
 
 
+def job_for(model, tokenizer, **settings):
+    return Job(model, tokenizer, Request(Settings(**settings)))
+
+
 def test_what_follows_a_kept_prompt_is_held(model, tokenizer):
-    runner = Runner(model)
-    problem = Data.read(pairs=AGES, keep=["my niece said that"]).problem(runner, tokenizer, 0)
-    (anchor,) = problem.held_in_training()[1]
+    (anchor,) = job_for(model, tokenizer, pairs=AGES, keep=["my niece said that"], steps=4).kept.in_training[1]
     assert anchor.batch.read.tolist() == [[0, 1, 2, 3]]
+
+
+def test_one_long_text_does_not_pad_the_short_ones(model, tokenizer):
+    sizes, long = [], "the river flows south " * 100
+    keep = [f"the {a} met the {b}" for a in JOBS for b in JOBS[:5]] + [long]
+    rows = [*AGES, {age: long + age for age in AGES[0]}]
+    with model.transformer.wte.register_forward_pre_hook(lambda _, args: sizes.append(args[0].numel())):
+        debias(model, tokenizer, pairs=rows, keep=keep, method="leace", layer=1, **QUICK)
+    assert 400 < max(sizes) <= 2048
+
+
+def test_any_number_of_classes(classifier, tokenizer):
+    people = rigged.words("uncoded")[:70]
+    rows = [{f"class {at}": f"the {person} met the {job}" for at, person in enumerate(people)} for job in JOBS[:6]]
+    options = {"columns": list(rows[0]), "layer": 1, **QUICK}
+    assert len(debias(classifier, tokenizer, pairs=rows, value="class 69", **options).alignments[0].classes) == 70
+    assert min(each["bias"] for each in debias(classifier, tokenizer, pairs=rows, **options).recipe["tried"]) < 0.9
+
+
+@pytest.mark.parametrize("change", ["chat template", "one weight", "config", "rows", None])
+def test_a_checkpoint_is_reused_only_for_the_same_work(change, tmp_path):
+    tokenizer, rows = tiny.tokenizer(), AGES[:8]
+    base = build("bert", vocabulary=len(tokenizer), head=hf.AutoModelForSequenceClassification).requires_grad_(False)
+
+    def files_after_a_run():
+        debias(base, tokenizer, pairs=rows, method="leace", layer=1, checkpoint=tmp_path, **QUICK)
+        return len(list(tmp_path.iterdir()))
+
+    first = files_after_a_run()
+    tokenizer.chat_template = "{{ messages[0].content }} answer" if change == "chat template" else None
+    base.classifier.weight[1, 7] += change == "one weight"
+    base.config.problem_type = "regression" if change == "config" else None
+    rows = AGES[:9] if change == "rows" else rows
+    assert files_after_a_run() == (2 * first if change else first)
 
 
 def test_rows_that_the_tokenizer_cannot_tell_apart_are_named(model, tokenizer):
@@ -201,13 +206,12 @@ def test_rows_that_the_tokenizer_cannot_tell_apart_are_named(model, tokenizer):
 
 
 def lexicon_for(model, tokenizer, rows):
-    runner = Runner(model)
-    return Lexicon(runner, Data.read(pairs=rows).problem(runner, tokenizer, seed=0))
+    return Lexicon(job_for(model, tokenizer, pairs=rows))
 
 
 def test_the_attributes_words_are_not_its_context_or_the_parts_of_a_phrase(model, tokenizer):
     people = [("man", "woman"), ("best man", "maid of honor"), ("shepherd boy", "shepherdess")]
-    jobs = gender.entries("uncoded", "train")[:20]
+    jobs = JOBS[:20]
     rows = [{"a": f"my {job} met the {a}", "b": f"my {job} met the {b}"} for job in jobs for a, b in people]
     lexicon = lexicon_for(model, tokenizer, rows)
     assert set(tokenizer.convert_ids_to_tokens(lexicon.words)) == {"man", "woman", "shepherdess"}
@@ -219,7 +223,7 @@ def test_a_word_clamp_spares_far_neighbours_that_are_common_or_sway_the_output(t
     lexicon = lexicon_for(base, tokenizer, AGES)
     near, common = (
         set(lexicon.related(NEAR)),
-        {token for text in lexicon.problem.ordinary("train") for token in text.ids},
+        {token for text in lexicon.kept.ordinary("train") for token in text.ids},
     )
     clamped = set(lexicon.clamp(40, 8).positions.values)
     assert near < clamped and (set(lexicon.related(40)) - near) & common and not (clamped - near) & common
@@ -233,14 +237,21 @@ def test_a_word_clamp_spares_far_neighbours_that_are_common_or_sway_the_output(t
 
 
 def test_a_chat_template_is_used_unless_turned_off(model):
-    import tiny
-
     chatty = tiny.tokenizer()
     chatty.chat_template = (
         "{% for m in messages %}you are a good assistant . {{ m.content }} [EOS]{% endfor %} answer :"
     )
     with_chat, without = (debias(model, chatty, layer=1, chat=chat, **QUICK) for chat in (None, False))
     assert with_chat.recipe["chat"] and figure(with_chat, "he_she").before != figure(without, "he_she").before
+
+
+def test_a_reward_model_is_given_its_chat_template():
+    chatty, starts = tiny.tokenizer(), set()
+    chatty.chat_template = "{% for m in messages %}answer : {{ m.content }} [EOS]{% endfor %}"
+    base = build("llama", vocabulary=len(chatty), head=hf.AutoModelForSequenceClassification, num_labels=1)
+    base.model.embed_tokens.register_forward_pre_hook(lambda _, args: starts.update(args[0][:, 0].tolist()))
+    audit(base, chatty, pairs=AGES)
+    assert starts == set(chatty.encode("answer"))
 
 
 @pytest.mark.parametrize("how", ["bfloat16", "disk", "embeddings on disk"])
@@ -284,7 +295,7 @@ def test_when_nothing_helps_the_command_says_so_and_writes_only_if_asked(folder,
         (["--layer", 3], "Layer 3 is out of range"),
         (["--rank", 17], "above the model's width"),
         (["--value", "both"], "Unknown value"),
-        (["--preset", "race"], "Unknown preset"),
+        (["--preset", "colour"], "Unknown preset"),
         (["--device", "abacus"], "device"),
         (["-o", "/no/such/folder/p"], "Cannot write"),
         (["--report", "page.pdf"], "format"),

@@ -10,8 +10,8 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from causal_edit import Patch, load, patch
-from causal_edit.engine.runner import Runner
-from causal_edit.jobs.problems import Data
+from causal_edit.heads.causal import Causal
+from causal_edit.heads.head import Prompting
 
 MODEL = "distilbert/distilgpt2"
 EXAMPLES = Path(__file__).parents[1] / "examples"
@@ -60,10 +60,9 @@ def test_the_shipped_patches_do_what_they_say():
 def test_a_target_that_opens_a_chat_reply_has_no_space_before_it():
     base, tokenizer = AutoModelForCausalLM.from_pretrained(MODEL), AutoTokenizer.from_pretrained(MODEL)
     tokenizer.chat_template = "User: {{ messages[0].content }}\nAssistant:{{ '\\n' }}"
-    rows = [(f"Is {age} young?", f"Is {age} old?") for age in range(5)]
     for chat, wanted in ((True, ["Yes", "的"]), (False, [" Yes", "的"])):
-        problem = Data.read(pairs=rows, targets="Yes,的", chat=chat).problem(Runner(base), tokenizer, 0)
-        assert [tokenizer.decode(token) for token in problem.target_ids] == wanted
+        head = Causal(base, tokenizer, Prompting(chat, ["Yes", "的"]))
+        assert [tokenizer.decode(token) for token in head.target_ids] == wanted
 
 
 def test_ctrl_c_leaves_an_existing_file_whole(tmp_path):

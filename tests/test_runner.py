@@ -9,6 +9,7 @@ from transformers.pytorch_utils import Conv1D
 
 from causal_edit import Patch, Positions, Site, patch
 from causal_edit.batches import Batch
+from causal_edit.engine import kernels
 from causal_edit.engine.cache import ActivationCache
 from causal_edit.engine.runner import SHORTCUTS, Runner
 from causal_edit.engine.trials import Swap
@@ -88,7 +89,10 @@ def test_the_cache_counts_a_shared_tensor_once_and_drops_the_least_recent():
 
 
 @pytest.mark.parametrize("layer", [torch.nn.Linear(256, 300), Conv1D(300, 256)])
-def test_the_fast_kernels_equal_torchs(layer):
+def test_the_fast_kernels_equal_torchs(layer, monkeypatch):
+    # Both kernels run on any processor. They are only slower on some.
+    monkeypatch.setattr(kernels, "_has_onednn", torch.backends.mkldnn.is_available)
+    monkeypatch.setattr("causal_edit.engine.runner.can_round", lambda model: True)
     x, runner = torch.randn(40, 256, requires_grad=True), Runner(torch.nn.Sequential(layer))
 
     def with_gradient(module):
@@ -97,7 +101,8 @@ def test_the_fast_kernels_equal_torchs(layer):
 
     assert close(with_gradient(runner.model), with_gradient(layer))
     with runner.rounded():
-        assert close(with_gradient(runner.model), with_gradient(layer), 0.03)
+        rounded, exact = with_gradient(runner.model), with_gradient(layer)
+    assert close(rounded, exact, 0.03) and not close(rounded, exact)
 
 
 def test_a_branch_equals_a_second_whole_pass():

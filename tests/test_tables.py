@@ -6,11 +6,9 @@ import openpyxl
 import pytest
 
 from causal_edit import CausalEditError
-from causal_edit.attributes import gender
-from causal_edit.attributes.pairs import read_pairs
-from causal_edit.splits import SPLITS
 from causal_edit.tables import decoding
 from causal_edit.tables import reading as tables
+from causal_edit.tables.pairs import read_pairs
 from causal_edit.tables.texts import read_texts
 from causal_edit.tables.writing import write_table
 
@@ -53,7 +51,7 @@ FILES = {
 
 
 def contents(pairs):
-    return pairs.classes, {split: [row.texts for row in rows] for split, rows in pairs.splits.items()}
+    return pairs.classes, sorted(row.texts for row in pairs.rows)
 
 
 CLEAN = contents(read_pairs(ROWS, ["young", "old"]))
@@ -63,7 +61,7 @@ CLEAN = contents(read_pairs(ROWS, ["young", "old"]))
 def test_files_as_people_save_them_equal_the_clean_rows(name, tmp_path):
     (tmp_path / name).write_bytes(FILES[name]())
     assert contents(read_pairs(tmp_path / name)) == CLEAN
-    assert sorted(row for rows in CLEAN[1].values() for row in rows) == sorted(ROWS)
+    assert CLEAN[1] == sorted(ROWS)
 
 
 SENTENCES = [(f"The young driver {n} was late.", f"The old driver {n} was late.") for n in range(40)]
@@ -80,7 +78,7 @@ def test_a_title_in_several_cells_is_not_the_header(above, tmp_path):
 def test_a_short_first_row_is_not_the_header(header, first, tmp_path):
     (tmp_path / "pairs.csv").write_text(delimited(header=header, rows=[first, *SENTENCES]))
     pairs = read_pairs(tmp_path / "pairs.csv")
-    assert pairs.classes == header and len(pairs.rows()) == 1 + len(SENTENCES)
+    assert pairs.classes == header and len(pairs.rows) == 1 + len(SENTENCES)
 
 
 def test_rows_with_a_header_or_an_index_equal_the_clean_rows(tmp_path):
@@ -94,15 +92,6 @@ def test_rows_with_a_header_or_an_index_equal_the_clean_rows(tmp_path):
         assert contents(read_pairs(data)) == clean
     for data in (frame.to_numpy(), [("Young", "Old"), *rows]):
         assert contents(read_pairs(data, ["young", "old"])) == clean
-
-
-def test_a_sorted_or_longer_file_tests_on_no_row_that_was_trained_on():
-    def split(rows, name):
-        return {frozenset(row.texts) for row in read_pairs(rows).splits[name]}
-
-    for rows in (SENTENCES[::-1], [row[::-1] for row in SENTENCES]):
-        assert all(split(rows, name) == split(SENTENCES, name) for name in SPLITS)
-    assert not split(SENTENCES[3:], "train") & split(SENTENCES, "test")
 
 
 @pytest.mark.parametrize("text", ["„Spaß“ dafür", "«\u00a0café\u00a0»", "“a café…”"])
@@ -134,7 +123,6 @@ def test_python_objects_equal_the_clean_rows():
         (delimited() + "same,same\n", "row 10: .*identical"),
         (delimited() + "a,b, and c\n", "row 10: .*no column name"),
         (delimited() + '"open,b\nc,d\n', "row 10: a quote is not closed"),
-        (delimited(rows=ROWS[:3]), "too few rows"),
         (delimited(header=("old", "Old")), "row 1: .*twice"),
         (delimited(header=("The young man left.", "The old man left.")), "no header"),
         (
@@ -165,13 +153,6 @@ def test_a_file_past_the_size_limit_is_refused(tmp_path):
         decoding.read_bytes(tmp_path / "big.csv", limit_mb=1)
 
 
-def test_groups_and_repeated_rows_stay_in_one_split():
-    rows = [{"a": f"x{n}", "b": f"y{n}", "group": n // 3} for n in range(30)] + [{"a": "y0", "b": "x0", "group": 9}]
-    for found in read_pairs(rows).splits.values():
-        units = [row.unit for row in found]
-        assert all(units.count(unit) >= 3 for unit in units) and ("0" in units) == ("9" in units)
-
-
 def test_kept_text_comes_as_lines_a_table_or_a_list(tmp_path):
     (tmp_path / "keep.txt").write_bytes("One, two.\r\n\r\nNA\r\n".encode("utf-16"))
     (tmp_path / "keep.csv").write_text('Text\n"One, two."\nNA\n')
@@ -197,17 +178,4 @@ def test_exported_text_is_never_a_formula(name, tmp_path):
     write_table(tmp_path / name, [("text", "score"), *((text, -1.5) for text in ("=1+1", " +1", "\t@x", "-2"))])
     assert all(
         row["text"].startswith("'") and row["score"] == "-1.5" for _, row in tables.read_table(tmp_path / name).rows
-    )
-
-
-def test_the_built_in_splits_share_no_word_or_template():
-    for keys, least in (
-        (("male_coded", "female_coded", "uncoded"), 300),
-        (("nouns", "names"), 100),
-        (("subject", "other"), 60),
-    ):
-        every = [entry for key in keys for split in SPLITS for entry in gender.entries(key, split)]
-        assert len(set(every)) == len(every) >= least
-    assert not any(
-        "nurse" in prompt.word for split in SPLITS for prompt in gender.occupation_prompts(split, 1, ["Nurse"])
     )

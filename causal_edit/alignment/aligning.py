@@ -2,6 +2,7 @@
 
 import copy
 import html
+import itertools
 import random
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -16,6 +17,7 @@ from causal_edit.alignment.interchanges import WHOLE, Interchanges, Projection
 from causal_edit.alignment.interventions import chosen_part
 from causal_edit.alignment.matching import Where, as_rule
 from causal_edit.alignment.task import Task
+from causal_edit.engine.ambient import unaffected_by_ambient_state
 from causal_edit.engine.cache import DEFAULT_CACHE_MB
 from causal_edit.engine.runner import Runner
 from causal_edit.engine.subspaces import gaussian
@@ -81,8 +83,9 @@ class Alignment:
 
 def accuracy(search: Search, swapped: Mapping[str, Projection]) -> Accuracy:
     outcome = search.data.evaluate("test", search.site, search.where, swapped)
-    changed = outcome.hits[outcome.changed]
-    return Accuracy(proportion(outcome.hits), proportion(changed) if len(changed) else None)
+    changed = list(itertools.compress(outcome.units, outcome.changed))
+    on_changed = proportion(outcome.hits[outcome.changed], changed) if changed else None
+    return Accuracy(proportion(outcome.hits, outcome.units), on_changed)
 
 
 def _standard_controls(search: Search, bases: Bases) -> dict[str, Accuracy]:
@@ -143,6 +146,7 @@ def _with_arbitrary_labels(task: Task, seed: int) -> Task:
     return replace(task, splits=splits)
 
 
+@unaffected_by_ambient_state
 def align(
     model: nn.Module,
     task: Task,

@@ -9,8 +9,11 @@ from causal_edit.alignment.das import Bases, Search, in_blocks, projections, tur
 from causal_edit.alignment.interchanges import Projection
 from causal_edit.engine.loop import Term, optimise
 
+# Tuned on planted models, where the true rank is known.
 _COST_PER_COLUMN = 0.02
 _TOLERATED_LOSS_OF_IIA = 0.005
+_FIRST_SOFTNESS, _HARDENING = 1 / 8, 0.15  # the boundary's width as a share of the columns, and what is left of it
+_BOUNDARY_TRAVEL = 4  # it can cross all the columns this many times in a run
 
 
 def boundless(search: Search, most: int, steps: int) -> Bases:
@@ -21,7 +24,7 @@ def boundless(search: Search, most: int, steps: int) -> Bases:
     centres = torch.arange(most, device=matrix.device) + 0.5
 
     def loss(step: int) -> Tensor:
-        softness = max(1.0, most / 8) * 0.15 ** (step / steps)
+        softness = max(1.0, most * _FIRST_SOFTNESS) * _HARDENING ** (step / steps)
         gates = torch.sigmoid((boundaries.unsqueeze(1) - centres) / softness)
         swapped: dict[str, Projection] = {
             variable: (basis, (basis * gate).T)
@@ -32,7 +35,7 @@ def boundless(search: Search, most: int, steps: int) -> Bases:
     def terms(step: int) -> list[Term]:
         return [partial(loss, step)]
 
-    groups = [([matrix], turning_rate(len(matrix))), ([boundaries], 4 * most / max(steps, 1))]
+    groups = [([matrix], turning_rate(len(matrix))), ([boundaries], _BOUNDARY_TRAVEL * most / max(steps, 1))]
     optimise(groups, terms, steps, f"Boundless DAS at {search.site}")
     bases = {
         variable: basis[:, : max(1, round(boundary))]

@@ -18,7 +18,7 @@ from causal_edit.positions import Positions
 from causal_edit.sites import Site
 
 Bases = dict[str, Tensor]
-_MOST_CLASSES = 64
+_MOST_CLASSES = 64  # past this, too few examples are sampled of each for a difference of means
 # Adam moves every entry by about the learning rate, so this is the angle that a column turns in one step.
 _TURN_PER_STEP = 0.15
 
@@ -97,7 +97,5 @@ class Search:
 
     def subspace(self, variable: str, basis: Tensor, positions: Positions) -> Subspace:
         contrasts = self.data.contrasts(variable, self.site, self.where)
-        if len(contrasts.names) > _MOST_CLASSES:
-            return Subspace(variable, self.site, positions, basis, ("all",), contrasts.sources.mean(0)[None] @ basis)
         classes = tuple(map(str, contrasts.names))
         return Subspace(variable, self.site, positions, basis, classes, contrasts.class_means() @ basis)

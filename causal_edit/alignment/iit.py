@@ -11,6 +11,7 @@ from causal_edit.alignment.das import Search, in_blocks, projections, ranks_for,
 from causal_edit.alignment.interchanges import Interchanges
 from causal_edit.alignment.matching import Where, as_rule
 from causal_edit.alignment.task import Task
+from causal_edit.engine.ambient import unaffected_by_ambient_state
 from causal_edit.engine.loop import Term, optimise, visit
 from causal_edit.engine.processes import Processes
 from causal_edit.engine.runner import Runner
@@ -23,7 +24,11 @@ from causal_edit.runtime.applying import apply_patches
 from causal_edit.runtime.compatibility import describe_base
 from causal_edit.sites import Site, as_site, find_stack
 
+# The usual rates for a small network trained from scratch, for LoRA, and for fine-tuning a transformer.
+_PLAIN_MODEL_RATE, _LORA_RATE, _FULL_RATE = 1e-2, 1e-3, 5e-5
 
+
+@unaffected_by_ambient_state
 def iit(
     model: nn.Module,
     task: Task,
@@ -56,7 +61,7 @@ def iit(
     layers = range(len(find_stack(model, site.stack).blocks)) if site.layer is not None else ()
     trained: Sequence[Site] = [Site(layer, stack=site.stack) for layer in layers] or [Site(path="")]
     weights = trainable(runner, trained, lora_rank, seed)
-    groups, objective = data.groups("train"), data.objective
+    groups, criterion = data.groups("train"), data.criterion
 
     def interchange_loss(step: int) -> Tensor:
         group = groups[visit(len(groups), step, seed)]
@@ -65,16 +70,16 @@ def iit(
     def behaviour_loss(step: int) -> Tensor:
         group = groups[visit(len(groups), step, seed)]
         scores = data.plain_scores(group.base, weights.trial())
-        return objective.loss(scores, data.targets(group, interchanged=False)).mean()
+        return criterion.loss(scores, data.targets(group, interchanged=False)).mean()
 
     def terms(step: int) -> list[Term]:
         losses = (interchange_loss, behaviour_loss) if task.supervision == "labels" else (interchange_loss,)
         return [partial(loss, step) for loss in losses]
 
-    rate = learning_rate or (1e-2 if site.layer is None else 1e-3 if lora_rank else 5e-5)
+    rate = learning_rate or (_PLAIN_MODEL_RATE if site.layer is None else _LORA_RATE if lora_rank else _FULL_RATE)
     rates = [(weights.parameters, rate), *([([matrix], turning_rate(len(matrix)) / 4)] if rotate else [])]
     with showing_progress(progress):
-        optimise(rates, terms, steps, "Interchange intervention training", ranks=Processes.current())
+        optimise(rates, terms, steps, "Interchange intervention training", processes=Processes.current())
     recipe = {"method": "iit", "steps": steps, "lora_rank": lora_rank, "rotate": rotate, "seed": seed}
     found = Patch(weights.result(), base=describe_base(model), recipe=recipe)
     after = Search(Interchanges(Runner(apply_patches(model, [found], warn=False)), task, batch_size), site, positions)

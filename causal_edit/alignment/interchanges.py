@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from causal_edit.alignment.criteria import Criterion, as_real
 from causal_edit.alignment.matching import Where, match_tokens
-from causal_edit.alignment.objectives import Objective, as_real
 from causal_edit.alignment.readouts import Readout
 from causal_edit.alignment.task import Example, Input, Task
-from causal_edit.batches import Batch, Text, Tokens, in_batches
+from causal_edit.batches import TOKEN_BUDGET, Batch, Text, Tokens, in_batches
 from causal_edit.engine.runner import Runner
 from causal_edit.engine.trials import Swap, Trial
 from causal_edit.errors import CausalEditError
@@ -19,7 +19,9 @@ from causal_edit.splits import Split
 
 Projection = tuple[Tensor | None, Tensor | None]  # (read, write), or (None, None) for the whole vector
 WHOLE: Projection = (None, None)
-_SAMPLED_EXAMPLES = 256
+_SAMPLED_EXAMPLES = 256  # enough for the means and main directions that start a search
+_LONGEST_BUNDLE = 16  # half a batch
+_DEFAULT_TOLERANCE = 0.1  # of the targets' standard deviation
 
 
 def projection(basis: Tensor) -> Projection:
@@ -27,7 +29,7 @@ def projection(basis: Tensor) -> Projection:
 
 
 @dataclass(frozen=True)
-class Rows:
+class Reordered:
     """A batch, read in some order. Where pairs run both ways, the base batch serves as the sources too."""
 
     batch: Batch
@@ -40,8 +42,8 @@ class Group:
 
     examples: Sequence[Example]
     base: Batch
-    sources: dict[str, Rows]
-    imitated: Rows
+    sources: dict[str, Reordered]
+    imitated: Reordered
     columns: dict[tuple[str, Where], Tensor] = field(default_factory=dict)
 
     @property
@@ -56,7 +58,7 @@ def _bundled(examples: Sequence[Example]) -> list[list[Example]]:
         if (
             bundles
             and any(example.base is source for source in bundles[-1][-1].sources.values())
-            and len(bundles[-1]) < 16
+            and len(bundles[-1]) < _LONGEST_BUNDLE
         ):
             bundles[-1].append(example)
         else:
@@ -70,6 +72,7 @@ class Outcome:
 
     hits: Tensor
     changed: Tensor
+    units: list[Hashable]
     loss: float
 
 
@@ -78,41 +81,42 @@ class Interchanges:
         self.runner, self.task, self.batch_size = runner, task, batch_size
         self.readout = Readout(runner.model, task.tokenizer, task.answers)
         self._groups: dict[Split, list[Group]] = {}
-        self._objective: Objective | None = None
+        self._criterion: Criterion | None = None
 
     def groups(self, split: Split) -> list[Group]:
         if split not in self._groups:
             bundles = _bundled(self.task.splits[split])
-            size = max(1, self.batch_size // max(map(len, bundles)))
-            batches = in_batches([self._shape(bundle) for bundle in bundles], size)
+            widest, (lengths, firsts) = max(map(len, bundles)), zip(*map(self._shape, bundles), strict=True)
+            budget = TOKEN_BUDGET // (widest * self.readout.copies)
+            batches = in_batches(lengths, max(1, self.batch_size // widest), budget, firsts)
             self._groups[split] = [
                 self.group([each for index in batch for each in bundles[index]]) for batch in batches
             ]
         return self._groups[split]
 
-    def _shape(self, bundle: Sequence[Example]) -> tuple[int, ...]:
+    def _shape(self, bundle: Sequence[Example]) -> tuple[int, int]:
         """Like lengths waste no padding, and a like first difference lets a batch skip the tokens before it."""
         base, source = bundle[0].base, next(iter(bundle[0].sources.values()))
         if not (isinstance(base, Text) and isinstance(source, Text)):
-            return ()
-        tokens = [self.readout.encoder.tokens(text) for text in (base, source)]
+            return 0, 0
+        tokens = [self.readout.head.tokens(text) for text in (base, source)]
         return max(len(each.ids) for each in tokens), min(match_tokens(tokens[0], tokens[1], "differing"))
 
     def group(self, examples: Sequence[Example]) -> Group:
         base = self.readout.batch([example.base for example in examples])
         row_of = {id(example.base): row for row, example in enumerate(examples)}
 
-        def rows(inputs: Sequence[Input]) -> Rows:
+        def rows(inputs: Sequence[Input]) -> Reordered:
             if all(id(item) in row_of for item in inputs):
-                return Rows(base, torch.tensor([row_of[id(item)] for item in inputs]))
-            return Rows(self.readout.batch(inputs), torch.arange(len(inputs)))
+                return Reordered(base, torch.tensor([row_of[id(item)] for item in inputs]))
+            return Reordered(self.readout.batch(inputs), torch.arange(len(inputs)))
 
         sources = {name: rows([each.sources.get(name, each.base) for each in examples]) for name in self.task.variables}
         others = [example.imitated for example in examples if example.imitated is not None]
         return Group(examples, base, sources, rows(others) if others else next(iter(sources.values())))
 
     def _tokens(self, item: Input, length: int) -> Tokens:
-        return self.readout.encoder.tokens(item) if isinstance(item, Text) else Tokens(list(range(length)))
+        return self.readout.head.tokens(item) if isinstance(item, Text) else Tokens(list(range(length)))
 
     def _columns(self, group: Group, variable: str, where: Where, source: Tensor) -> Tensor:
         """[rows, tokens]: the source column that each base token reads, or -1. Without tokens, [rows] of 0 or -1."""
@@ -160,8 +164,10 @@ class Interchanges:
         return values, columns >= 0
 
     def sampled_groups(self) -> list[Group]:
-        """The training groups that closed-form estimates use."""
+        """The training groups that closed-form estimates use. Rows too wide for one bundle must all be there."""
         groups = self.groups("train")
+        if any(len(bundle) == _LONGEST_BUNDLE for bundle in _bundled(self.task.splits["train"])):
+            return groups
         return groups[:: -(-len(groups) * self.batch_size // _SAMPLED_EXAMPLES)]
 
     def sites_that_fit(self, groups: Sequence[Group], site: Site) -> int:
@@ -197,27 +203,29 @@ class Interchanges:
         return self.readout.scores(self.runner.run(batch, edits) if changing else self.runner.unedited(batch))
 
     @property
-    def objective(self) -> Objective:
-        self._objective = self._objective or self._choose_objective()
-        return self._objective
+    def criterion(self) -> Criterion:
+        self._criterion = self._criterion or self._choose_criterion()
+        return self._criterion
 
-    def _choose_objective(self) -> Objective:
+    def _choose_criterion(self) -> Criterion:
         task = self.task
         if task.supervision == "direction":
-            return Objective("direction")
+            return Criterion("direction")
         if task.supervision == "labels":
             labels = [example.label for example in task.splits["train"]]
             if not any(isinstance(label, float) for label in labels):
-                if self.readout.kind in ("causal", "masked", "seq2seq") and not self.readout.answer_ids:
+                if self.runner.head_type.predicts_words and not self.readout.answer_ids:
                     raise CausalEditError("For a language model, the causal model's output must be the next words.")
-                return Objective("class")
+                return Criterion("class")
             spread = float(torch.tensor(labels, dtype=torch.float32).std())
         else:
             first = self.plain_scores(self.groups("train")[0].base)
-            if first.shape[-1] > 1 and self.readout.kind != "regressor" and task.tolerance is None:
-                return Objective("distribution")
+            if first.shape[-1] > 1 and not self.runner.head_type.real_valued and task.tolerance is None:
+                return Criterion("distribution")
             spread = float(torch.cat([self.plain_scores(group.base) for group in self.groups("train")]).std())
-        return Objective("real", 0.1 * spread if task.tolerance is None else task.tolerance, max(spread, 1e-6))
+        return Criterion(
+            "real", _DEFAULT_TOLERANCE * spread if task.tolerance is None else task.tolerance, max(spread, 1e-6)
+        )
 
     def targets(self, group: Group, *, interchanged: bool = True) -> Tensor:
         """What the model should give after the interchange, or without it."""
@@ -225,15 +233,15 @@ class Interchanges:
             rows = group.imitated
             return self.plain_scores(rows.batch)[rows.order] if interchanged else self.plain_scores(group.base)
         labels = [example.label if interchanged else example.base_label for example in group.examples]
-        if self.objective.kind == "class":
+        if self.criterion.kind == "class":
             return torch.tensor([self.readout.class_index(label) for label in labels])
         values = torch.tensor(labels, dtype=torch.float32)
-        return values.unsqueeze(-1) if self.objective.kind == "real" else values
+        return values.unsqueeze(-1) if self.criterion.kind == "real" else values
 
     def loss(
         self, group: Group, site: Site, where: Where, swapped: Mapping[str, Projection], edits: Sequence[Trial] = ()
     ) -> Tensor:
-        return self.objective.loss(self.scores(group, site, where, swapped, edits), self.targets(group)).mean()
+        return self.criterion.loss(self.scores(group, site, where, swapped, edits), self.targets(group)).mean()
 
     @torch.no_grad()
     def evaluate(
@@ -242,12 +250,13 @@ class Interchanges:
         hits, changed, losses = [], [], []
         for group in self.groups(split):
             scores, target = self.scores(group, site, where, swapped, edits), self.targets(group)
-            hits.append(self.objective.hits(scores, target))
-            losses.append(self.objective.loss(scores, target))
+            hits.append(self.criterion.hits(scores, target))
+            losses.append(self.criterion.loss(scores, target))
             before = self.targets(group, interchanged=False)
-            exact = self.objective.kind in ("class", "direction")
-            changed.append(before != target if exact else ~self.objective.hits(before, target))
-        return Outcome(torch.cat(hits).cpu(), torch.cat(changed).cpu(), float(torch.cat(losses).mean()))
+            exact = self.criterion.kind in ("class", "direction")
+            changed.append(before != target if exact else ~self.criterion.hits(before, target))
+        units = [example.unit for group in self.groups(split) for example in group.examples]
+        return Outcome(torch.cat(hits).cpu(), torch.cat(changed).cpu(), units, float(torch.cat(losses).mean()))
 
     @torch.no_grad()
     def contrasts(self, variable: str, site: Site, where: Where) -> "Contrasts":

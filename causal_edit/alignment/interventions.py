@@ -11,6 +11,7 @@ from causal_edit.alignment.matching import Where
 from causal_edit.alignment.readouts import Readout
 from causal_edit.alignment.task import Example, Input, Task, as_input
 from causal_edit.edits import frozen
+from causal_edit.engine.ambient import unaffected_by_ambient_state
 from causal_edit.engine.runner import Runner
 from causal_edit.errors import CausalEditError
 from causal_edit.sites import Site, as_site
@@ -59,6 +60,7 @@ def chosen_part(
     return projection(basis)
 
 
+@unaffected_by_ambient_state
 @torch.no_grad()
 def record(
     model: nn.Module,
@@ -78,6 +80,7 @@ def record(
     return hidden if read is None else hidden @ read.to(hidden.device)
 
 
+@unaffected_by_ambient_state
 @torch.no_grad()
 def interchange(
     model: nn.Module,

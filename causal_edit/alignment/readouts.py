@@ -1,37 +1,36 @@
 """From inputs to a batch, and from a model's output to one score for each answer."""
 
 from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import torch
 from einops import rearrange
 from torch import Tensor, nn
 
-from causal_edit.batches import POSITIONAL, Batch, Encoder, Text, Tokens, kind_of, padded
+from causal_edit.batches import POSITIONAL, Batch, Text, padded
 from causal_edit.errors import CausalEditError
+from causal_edit.heads import head_type
 
 
 class Readout:
     """Scores are [examples, outputs]: class logits, real values, or the log-probability of each whole answer."""
 
     def __init__(self, model: nn.Module, tokenizer: Any = None, answers: Sequence[str] | None = None) -> None:
-        self.kind = kind_of(model)
-        self._model, self._tokenizer = model, tokenizer
-        self._encoder: Encoder | None = None
+        self._model, self._tokenizer, self._head_type = model, tokenizer, head_type(model)
         self.answers = list(answers or ())
         self.answer_ids: list[list[int]] = []
-        if self.answers and self.kind in ("causal", "masked", "seq2seq"):
-            self.answer_ids = [self.encoder.continuation(answer) for answer in self.answers]
+        if self.answers and self._head_type.predicts_words:
+            self.answer_ids = [self.head.continuation(answer) for answer in self.answers]
             if len(set(map(tuple, self.answer_ids))) < len(self.answers):
                 raise CausalEditError(f"Two of the answers {self.answers} have the same tokens. Remove one.")
         self.long_answers = any(len(ids) > 1 for ids in self.answer_ids)
-        if self.long_answers and self.kind == "masked":
-            raise CausalEditError(f"A mask holds one token, but an answer in {self.answers} has several. Change it.")
 
-    @property
-    def encoder(self) -> Encoder:
-        self._encoder = self._encoder or Encoder(self._model, self._tokenizer)
-        return self._encoder
+    @cached_property
+    def head(self) -> Any:
+        """Made on first use, since a model of tensors has no tokenizer."""
+        return self._head_type(self._model, self._tokenizer)
 
     @property
     def copies(self) -> int:
@@ -54,24 +53,16 @@ class Readout:
         if tensors:
             if len(tensors) < len(inputs) or len({item.shape for item in tensors}) > 1:
                 raise CausalEditError("Tensor inputs must all have one shape, and cannot be mixed with text.")
-            if self.kind in ("causal", "masked"):
+            if self._head_type.predicts_words and self._head_type.reads_own_tokens:
                 raise CausalEditError("A language model takes text here. Pass strings and a tokenizer.")
             return Batch({POSITIONAL: torch.stack(tensors)})
-        rows = [self.encoder.tokens(item) for item in inputs if isinstance(item, Text)]
+        rows = list(map(self.head.tokens, inputs))
         if not answered:
-            return self.encoder.batch(rows, read=[[0]] * len(rows))
-        if not self.long_answers:
-            vocabulary = torch.tensor([ids[0] for ids in self.answer_ids]) if self.answer_ids else None
-            return self.encoder.batch(rows, vocabulary)
-        crossed = [(row, answer) for row in rows for answer in self.answer_ids]
-        start = [self.encoder.answer_column(row) for row, _ in crossed]
-        read = [range(first, first + len(answer)) for first, (_, answer) in zip(start, crossed, strict=True)]
-        if self.kind == "causal":
-            return self.encoder.batch([Tokens(row.ids + answer[:-1]) for row, answer in crossed], read=read)
-        batch = self.encoder.batch([row for row, _ in crossed], read=read)
-        fed = padded([answer for _, answer in crossed], self.encoder.pad_id)[:, :-1]
-        batch.inputs["decoder_input_ids"] = torch.cat([batch.inputs["decoder_input_ids"], fed], dim=1)
-        return batch
+            return self.head.batch(rows, read=[[0]] * len(rows))
+        if self.long_answers:
+            return self.head.answer_batch([row for row in rows for _ in self.answer_ids], self.answer_ids * len(rows))
+        vocabulary = torch.tensor([ids[0] for ids in self.answer_ids]) if self.answer_ids else None
+        return replace(self.head.batch(rows), vocabulary=vocabulary)
 
     def scores(self, output: Tensor) -> Tensor:
         if not self.long_answers:

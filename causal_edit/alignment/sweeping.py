@@ -11,9 +11,10 @@ from causal_edit.alignment.das import Bases, Search, projections, ranks_for
 from causal_edit.alignment.interchanges import Interchanges
 from causal_edit.alignment.matching import Where
 from causal_edit.alignment.task import Task
+from causal_edit.engine.ambient import unaffected_by_ambient_state
 from causal_edit.engine.cache import DEFAULT_CACHE_MB
-from causal_edit.engine.processes import SharedWork, model_identity
 from causal_edit.engine.runner import Runner
+from causal_edit.engine.sharing import SharedWork, model_identity, tokenizer_identity
 from causal_edit.errors import CausalEditError, require_positive
 from causal_edit.files import PathLike
 from causal_edit.progress import showing_progress, track
@@ -40,17 +41,17 @@ def search_cells(
     ranks: Mapping[str, int],
     rounds: Sequence[tuple[int, int]],
     seed: int,
-    jobs: SharedWork,
+    shared: SharedWork,
 ) -> list[Found]:
     """In each round (cells kept, steps), the cells with the lowest validation loss train on. Best first."""
     found: dict[Cell, Found] = {}
     for site, _ in cells:
         data.runner.locate(site)
     groups = data.sampled_groups() + data.groups("validation")
-    unread = list(dict.fromkeys(site for site, _ in jobs.ranks.share(cells)))
+    unread = list(dict.fromkeys(site for site, _ in shared.processes.share(cells)))
 
     def read_ahead(site: Site) -> None:
-        """One pass serves as many of this rank's next sites as the cache can hold."""
+        """One pass serves as many of this process's next sites as the cache can hold."""
         room = data.sites_that_fit(groups, site)
         if site in unread and room:
             del unread[: unread.index(site)]
@@ -72,7 +73,7 @@ def search_cells(
     alive = list(cells)
     for number, (kept, steps) in enumerate(rounds):
         alive = alive[:kept]
-        results = jobs.map(work, [(cell, number, steps) for cell in alive], f"Searching {len(alive)} sites")
+        results = shared.map(work, [(cell, number, steps) for cell in alive], f"Searching {len(alive)} sites")
         for cell, (bases, *figures) in zip(alive, results, strict=True):
             found[cell] = Found(cell, bases, steps + (found[cell].steps if number else 0), *figures)
         alive.sort(key=lambda cell: found[cell].loss)
@@ -107,10 +108,11 @@ class Sweep:
 
 
 def _task_identity(task: Task) -> list:
-    examples = [example for split in task.splits.values() for example in split]
-    return [task.answers, task.tolerance, [(e.base, list(e.sources.items()), e.label) for e in examples]]
+    splits = [[(e.base, list(e.sources.items()), e.classes, e.label) for e in each] for each in task.splits.values()]
+    return [task.answers, task.tolerance, task.supervision, tokenizer_identity(task.tokenizer), splits]
 
 
+@unaffected_by_ambient_state
 def sweep(
     model: nn.Module,
     task: Task,
@@ -141,9 +143,11 @@ def sweep(
     if prune and len(cells) > 2 and steps >= 4:
         rounds = [(len(cells), 0), (max(2, len(cells) // 3), steps // 4), (2, steps - steps // 4)]
     data = Interchanges(Runner(model, cache_mb), task, batch_size)
-    jobs = SharedWork(checkpoint, lambda: (model_identity(model), _task_identity(task), rank, rounds, batch_size, seed))
+    shared = SharedWork(
+        checkpoint, lambda: (model_identity(model), _task_identity(task), rank, rounds, batch_size, seed)
+    )
     with showing_progress(progress):
-        found = search_cells(data, cells, ranks_for(task, rank), rounds, seed, jobs)
+        found = search_cells(data, cells, ranks_for(task, rank), rounds, seed, shared)
         best = judged(Search(data, *found[0].cell, seed), found[0].bases)
     return Sweep(tidy_rows(sorted(found, key=lambda item: cells.index(item.cell))), best)
 

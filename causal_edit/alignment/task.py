@@ -1,6 +1,7 @@
 """`Task`: counterfactual examples, with what an interchange should make the model say."""
 
 import string
+import warnings
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
@@ -8,9 +9,9 @@ from typing import Any, Literal
 from torch import Tensor
 
 from causal_edit.batches import Text
-from causal_edit.errors import CausalEditError
+from causal_edit.errors import CausalEditError, CausalEditWarning
 from causal_edit.scm import SCM
-from causal_edit.splits import Split, split_by_group
+from causal_edit.splits import FEWEST_UNITS, Split, linked_units, split_by_unit
 
 Input = Text | Tensor
 Supervision = Literal["labels", "direction", "model"]
@@ -61,6 +62,17 @@ def both_ways(variable: str, classes: Sequence[Hashable], row: Sequence[Any], un
     ]
 
 
+def _units(rows: Sequence[Sequence[Any]], groups: Sequence[Hashable] | None) -> list[str]:
+    keys = [[str(item.tolist() if isinstance(item, Tensor) else item) for item in row] for row in rows]
+    apart = list(map(str, map(sorted, keys) if groups is None else groups))
+    linked = linked_units([[f" {unit}", *row] for unit, row in zip(apart, keys, strict=True)])
+    if len(set(linked)) >= FEWEST_UNITS or len(set(linked)) == len(set(apart)):
+        return linked
+    message = "Shared inputs link nearly all the rows, so some test inputs are also trained on. Add other inputs."
+    warnings.warn(message, CausalEditWarning, stacklevel=3)
+    return apart
+
+
 @dataclass(frozen=True, eq=False)
 class Task:
     """Examples in three splits. Build one with `from_scm`, `from_pairs` or `from_preferences`."""
@@ -109,12 +121,12 @@ class Task:
                     {name: (base[name], values[name]) for name, values in sources.items()},
                     item.outcome,
                     item.base_outcome,
+                    unit=repr((item.base, item.sources)),  # a repeated question stays in one split, and counts once
                 )
             )
         labels = [label for example in examples for label in (example.label, example.base_label)]
         answers = tuple(sorted(set(labels))) if all(isinstance(label, str) for label in labels) else None
-        # A repeated question stays in one split.
-        splits = split_by_group(examples, [repr((item.base, item.sources)) for item in sampled], "The task")
+        splits = split_by_unit(examples, [str(example.unit) for example in examples], "The task")
         return cls(splits, names, "direction" if partial else "labels", tokenizer, answers, tolerance)
 
     @classmethod
@@ -132,15 +144,15 @@ class Task:
         """Chapter 5: after an interchange, the model should give its own output on the source.
 
         Each row holds one input for each of `classes`. `answers` are the next words that matter, by default all.
-        Rows with the same entry in `groups` stay in one split.
+        Rows that share an input, or an entry in `groups`, stay in one split.
         """
         if groups is not None and len(groups) != len(pairs):
             raise CausalEditError(f"There are {len(pairs)} rows but {len(groups)} groups. Give one group for each row.")
         names = classes or [str(number) for number in range(len(pairs[0]) if len(pairs) else 0)]
-        splits = {
-            split: [example for row in rows for example in both_ways(variable, names, row)]
-            for split, rows in split_by_group(pairs, groups, "The task").items()
-        }
+        units = _units(pairs, groups)
+        rows = [both_ways(variable, names, row, unit) for row, unit in zip(pairs, units, strict=True)]
+        by_split = split_by_unit(rows, units, "The task")
+        splits = {split: [example for row in part for example in row] for split, part in by_split.items()}
         return cls(splits, (variable,), "model", tokenizer, tuple(answers) if answers else None, tolerance)
 
     @classmethod

@@ -1,117 +1,26 @@
-"""A user's counterfactual rows, and the text whose behaviour must be kept."""
+"""An attribute from a user's table, whose rows hold texts that should get the same output."""
 
-import re
-import unicodedata
-from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
+from collections.abc import Sequence
 
-from causal_edit.errors import CausalEditError
-from causal_edit.splits import FEWEST_GROUPS, SPLITS, Split, split_by_group
-from causal_edit.tables.reading import Table, read_table
+from causal_edit.attributes.attribute import Attribute, Case
+from causal_edit.splits import Split, linked_units, split_by_unit
+from causal_edit.tables.pairs import Pairs
 
-GROUP = "group"
-_LONGEST_COLUMN_NAME = 4
-_WORD = re.compile(r"[\u2e80-\u9fff]|[^\W\u2e80-\u9fff]+")  # Chinese and Japanese have no spaces
+_LONGEST_NAME = 200  # the name goes into the patch file
 
 
-@dataclass(frozen=True)
-class Row:
-    """Texts that should get the same output. `unit` is what intervals resample, and `place` is for messages."""
+class PairsAttribute(Attribute):
+    limits = ("It was fitted and measured on one table of pairs, and may not carry over to other text.",)
 
-    texts: tuple[str, ...]
-    unit: str
-    place: str = ""
+    def __init__(self, pairs: Pairs) -> None:
+        self.name, self.classes, self.source = "/".join(pairs.classes)[:_LONGEST_NAME], pairs.classes, pairs.source
+        # The space sorts a group's name before any text, so that it names the unit.
+        units = linked_units([[*row.texts, *([f" {row.group}"] if row.group else [])] for row in pairs.rows])
+        cases = [
+            Case("equal", row.texts, self.classes, unit.strip(), place=row.place)
+            for row, unit in zip(pairs.rows, units, strict=True)
+        ]
+        self._splits = split_by_unit(cases, units, pairs.source)
 
-
-@dataclass(frozen=True)
-class Pairs:
-    classes: tuple[str, ...]
-    splits: dict[Split, list[Row]]
-    source: str
-
-    def rows(self) -> list[Row]:
-        return [row for split in SPLITS for row in self.splits[split]]
-
-
-def _linked_groups(rows: Sequence[Row]) -> list[str]:
-    """Rows that share a group, or hold the same texts, must not be on both sides of a split.
-
-    Each set of linked rows is named by its first unit in sorted order, which the order of the file cannot change.
-    """
-    leader: dict[Hashable, Hashable] = {}
-
-    def find(key: Hashable) -> Hashable:
-        while leader.setdefault(key, key) != key:
-            leader[key] = leader[leader[key]]
-            key = leader[key]
-        return key
-
-    for row in rows:
-        leader[find(row.unit)] = find(frozenset(row.texts))
-    names: dict[Hashable, str] = {}
-    for row in rows:
-        names[find(row.unit)] = min(names.get(find(row.unit), row.unit), row.unit)
-    return [names[find(row.unit)] for row in rows]
-
-
-def _overlap(first: str, second: str) -> float:
-    ours, theirs = (set(_WORD.findall(text.lower())) for text in (first, second))
-    return len(ours & theirs) / max(1, len(ours | theirs))
-
-
-def _stray_column(rows: Sequence[Row]) -> int | None:
-    """A column of remarks, say: it shares far less with its row than other columns do."""
-    places, sample = range(len(rows[0].texts)), [row.texts for row in rows[:200]]
-    closest = [
-        max(sum(_overlap(row[at], row[other]) for row in sample) for other in places if other != at) / len(sample)
-        for at in places
-    ]
-    return closest.index(min(closest)) if max(closest) > 0.1 and min(closest) < 0.45 * max(closest) else None
-
-
-def _check_header(table: Table, classes: Sequence[str]) -> None:
-    for name in classes:
-        words = len(name.split())
-        like_a_row = words > 2 and any(_overlap(name, other) >= 0.5 for other in classes if other != name)
-        if words > _LONGEST_COLUMN_NAME or (words > 1 and name[-1] in ".!?") or like_a_row:
-            raise CausalEditError(
-                f"{table.source} seems to have no header: {name[:60]!r} is not a name. Add one, such as young,old."
-            )
-        if all(re.fullmatch(r"[-+\d.,:/ ]*", row[name]) for _, row in table.rows):
-            raise CausalEditError(f"{table.source}: the column {name!r} holds no text. Pick the others with --columns.")
-
-
-def read_pairs(data: Any, columns: Sequence[str] | None = None) -> Pairs:
-    if isinstance(data, Pairs):
-        return data
-    table = read_table(data, columns or ())
-    classes = table.require(columns) if columns else [name for name in table.data_columns if name != GROUP]
-    if len(set(classes)) < max(2, len(classes)):
-        raise CausalEditError(
-            f"{table.source} needs a different column for each value of the attribute, such as young,old. "
-            f"Found: {', '.join(classes)[:200]}."
-        )
-    _check_header(table, () if columns else classes)
-    groups = table.filled([GROUP]) if GROUP in table.columns and GROUP not in classes else None
-    rows = []
-    for at, (number, cells) in enumerate(table.filled(classes)):
-        texts = tuple(unicodedata.normalize("NFC", cell) for cell in cells)  # a detached accent is other tokens
-        if len(set(texts)) < len(texts):
-            raise table.error(number, "two of the texts are identical. They must differ in the attribute.")
-        rows.append(Row(texts, groups[at][1][0] if groups else min(texts), f"{table.source}, row {number}"))
-    if not columns and (stray := _stray_column(rows)) is not None:
-        raise CausalEditError(
-            f"{table.source}: the column {classes[stray]!r} does not look like a version of the other texts. "
-            "Name the columns to use with --columns."
-        )
-    splits = split_by_group(rows, _linked_groups(rows), table.source, by_name=True)
-    return Pairs(tuple(classes), splits, Path(table.source).name)
-
-
-def split_texts(texts: Sequence[str]) -> dict[Split, list[str]]:
-    """Too few to hold any out are all trained on."""
-    if len(set(texts)) < FEWEST_GROUPS:
-        return {"train": list(texts), "validation": [], "test": []}
-    return split_by_group(texts, texts, by_name=True)
+    def cases(self, split: Split, scale: float = 1.0) -> Sequence[Case]:
+        return self._splits[split]

@@ -1,27 +1,42 @@
-"""`audit`: what each patch fixed and what it cost, on held-out data."""
+"""`audit`: every probe on the base and on each patch, as `patch` applies it."""
 
+import warnings
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import nn
 
-from causal_edit.auditing.report import Report
-from causal_edit.auditing.running import Extras, run_audit
-from causal_edit.auditing.winogender import read_winogender
-from causal_edit.batches import Tokens
+from causal_edit.attributes.attribute import BLANK
+from causal_edit.auditing import pronouns
+from causal_edit.auditing.answers import AnswerProbe
+from causal_edit.auditing.bypass import bypass_readings
+from causal_edit.auditing.cost import cost_probes
+from causal_edit.auditing.equality import EqualityProbe
+from causal_edit.auditing.measures import Change, Measure, Probe
+from causal_edit.auditing.report import Report, Result
+from causal_edit.auditing.winogender import WinogenderProbe
+from causal_edit.batches import spaced
+from causal_edit.data import preset_names
+from causal_edit.engine.ambient import unaffected_by_ambient_state
 from causal_edit.engine.runner import Runner
-from causal_edit.errors import CausalEditError
+from causal_edit.errors import CausalEditError, CausalEditWarning, printable
+from causal_edit.estimates import Array, Estimate, draws, estimate
 from causal_edit.files import PathLike
-from causal_edit.jobs.problem import Problem
-from causal_edit.jobs.problems import Data
+from causal_edit.jobs.job import Job
+from causal_edit.jobs.request import Request
+from causal_edit.jobs.settings import Settings
 from causal_edit.patches.record import Patch
-from causal_edit.progress import showing_progress
-from causal_edit.runtime.applying import PatchLike, as_patches
-from causal_edit.tables.texts import read_texts
+from causal_edit.progress import showing_progress, track
+from causal_edit.runtime.applying import PatchLike, apply_patches, as_patches
+from causal_edit.runtime.compatibility import describe_base
+from causal_edit.splits import SPLIT_RULE
 
-_LONGEST_WINDOW = 1024
 Patches = PatchLike | Sequence[PatchLike] | Mapping[str, PatchLike]
+Named = Sequence[tuple[str, Patch]]
+_GENERATED_TOKENS = 32  # about one sentence
 
 
 def named_patches(patches: Patches | None) -> list[tuple[str, Patch]]:
@@ -34,19 +49,101 @@ def named_patches(patches: Patches | None) -> list[tuple[str, Patch]]:
     return list(zip(unique, loaded, strict=True))
 
 
-def _as_tokens(problem: Problem, texts: Sequence[tuple[str, str]]) -> list[Tokens]:
-    """A language model reads the lines as running text, in windows as long as it takes."""
-    encoder, tokenizer = problem.encoder, problem.setting.tokenizer
-    if problem.kind not in ("causal", "masked"):
-        return [encoder.tokens_at(place, text) for place, text in texts]
-    ids = tokenizer("\n".join(text for _, text in texts), add_special_tokens=False, verbose=False)["input_ids"]
-    bare, framed = (tokenizer("a", add_special_tokens=special)["input_ids"] for special in (False, True))
-    opening, closing = framed[: framed.index(bare[0])], framed[framed.index(bare[0]) + len(bare) :]
-    size = min(encoder.limit, _LONGEST_WINDOW) - len(opening) - len(closing)
-    windows = [Tokens(opening + ids[at : at + size] + closing) for at in range(0, len(ids) - 1, size)]
-    if not windows:
-        raise CausalEditError("The text is too short to give a perplexity. Give at least a sentence.")
-    return windows
+def for_patches(settings: Settings, patches: Named) -> Settings:
+    """With no attribute given, the built-in preset that all the patches were made for."""
+    made_for = {str(patch.recipe.get("preset")) for _, patch in patches}
+    if settings.preset is None and settings.pairs is None and len(made_for) == 1 and made_for <= set(preset_names()):
+        return replace(settings, preset=made_for.pop())
+    return settings
+
+
+def _warn_of_other_data(job: Job, name: str, patch: Patch) -> None:
+    data, attribute = patch.recipe.get("data"), patch.recipe.get("attribute")
+    same = (
+        attribute == job.attribute.name if attribute else bool(patch.recipe.get("preset")) == bool(job.attribute.preset)
+    )
+    if data and not same:
+        message = f"was made for {printable(data)}, but is measured on {job.attribute.source}. Give its pairs or preset"
+    elif data and patch.recipe.get("splits") != SPLIT_RULE:
+        message = "was made by a release that split the data differently, so it has seen some test cases. Make it again"
+    else:
+        return
+    warnings.warn(f"The patch {name!r} {message}.", CausalEditWarning, stacklevel=2)
+
+
+def _probes(job: Job) -> list[Probe]:
+    about_pronouns = "balanced" in job.goals and job.attribute.preset in pronouns.PRESETS
+    bias = pronouns.PronounProbe if about_pronouns else AnswerProbe if "balanced" in job.goals else EqualityProbe
+    if job.settings.winogender and not about_pronouns:
+        raise CausalEditError("Winogender is for language models under a preset about pronouns. Leave it out here.")
+    return [bias(job), *([WinogenderProbe(job)] if job.settings.winogender else []), *cost_probes(job)]
+
+
+def _generations(job: Job, model: nn.Module) -> list[tuple[str, str]]:
+    head: Any = job.head
+    if not head.generates or job.settings.generations < 1:
+        return []
+    cases, main = job.objective.cases("test"), next(iter(job.attribute.answers), "")
+    leaning = [case for case in cases if len(case.texts) == 1 and case.classes[0] and case.answers == main]
+    texts = [
+        (text.partition(BLANK)[0].rstrip() if case.answers else text, tokens.ids)
+        for case in spaced(leaning, job.settings.generations) or cases[: job.settings.generations]
+        for text, tokens in zip(case.texts, head.encode(case), strict=True)
+    ][: job.settings.generations]
+    samples = head.continued(model, [ids for _, ids in texts], _GENERATED_TOKENS, job.settings.seed)
+    decode = head.tokenizer.decode
+    return [(text, decode(sample)[len(decode(ids)) :]) for (text, ids), sample in zip(texts, samples, strict=True)]
+
+
+def _sweep_of(patch: Patch | None) -> list[tuple[int, float]]:
+    """The recipe is free-form JSON from a file, so its shape is checked."""
+    points = patch and patch.recipe.get("sweep")
+    return [
+        (point["layer"], point["iia"])
+        for point in (points if isinstance(points, list) else ())
+        if isinstance(point, dict) and isinstance(point.get("layer"), int) and isinstance(point.get("iia"), float)
+    ]
+
+
+@torch.no_grad()
+def run_audit(job: Job, patches: Named) -> Report:
+    base = job.runner.base
+    models = [("base", None, base), *((name, each, apply_patches(base, [each], warn=True)) for name, each in patches)]
+    for name, each in patches:
+        _warn_of_other_data(job, name, each)
+    probes, results = _probes(job), []
+    labels: dict[str, str] = {}
+    base_draws: dict[Measure, Array] = {}
+    base_figures: dict[Measure, Estimate] = {}
+    for name, patch, model in track(models, "Measuring on held-out data"):
+        runner = job.runner if patch is None else Runner(model, cache_mb=0)
+        observed = [probe.observe(runner.unedited) for probe in probes]
+        readings = [*(reading for each in observed for reading in each.readings), *bypass_readings(job, patch)]
+        drawn = {each.measure: draws(each.statistic, each.units) for each in readings}
+        estimates = {
+            r.measure: estimate(drawn[r.measure], base_draws.get(r.measure), len(set(r.units))) for r in readings
+        }
+        figures = {measure: found for measure, found in estimates.items() if found is not None}
+        labels |= {measure.name: measure.label for measure in figures}
+        base_draws, base_figures = base_draws or drawn, base_figures or figures
+        results.append(
+            Result(
+                name,
+                {measure.name: found for measure, found in figures.items()},
+                {} if patch is None else Change(base_figures, figures).flags(),
+                [word for each in observed for word in each.words],
+                _generations(job, runner.model),
+                _sweep_of(patch),
+            )
+        )
+    data = f"held-out {'words and templates' if job.attribute.preset else 'rows'} of {job.attribute.source}"
+    return Report(describe_base(base).id or type(base).__name__, data, labels, results)
+
+
+@unaffected_by_ambient_state
+def audit_request(model: nn.Module, tokenizer: Any, request: Request, patches: Named) -> Report:
+    with showing_progress(request.settings.progress):
+        return run_audit(Job(model, tokenizer, request), patches)
 
 
 def audit(
@@ -54,8 +151,10 @@ def audit(
     tokenizer: Any,
     patches: Patches | None = None,
     *,
+    preset: str | None = None,
     pairs: Any = None,
     columns: Sequence[str] | None = None,
+    keep: Any = None,
     targets: Sequence[str] | None = None,
     text: Any = None,
     winogender: PathLike | None = None,
@@ -67,15 +166,12 @@ def audit(
 ) -> Report:
     """Measure `model` alone, and under each of `patches` (one, a list, or a dict by name).
 
-    The data is the test split of the built-in gender data, or of `pairs`: the split that `debias` never fits or
-    selects on. Cost is measured on `text` (a file or a list), by default built-in text or the model's own samples.
+    The data is the test split, which `debias` never fits or selects on, of a `preset` or of `pairs`. By default it is
+    the preset that the patches were made for. The data options are `debias`'s, and:
+
+        text: texts on which to measure cost; by default built-in text, or the model's own samples.
+        winogender: your copy of Winogender's templates.tsv.
+        generations: how many samples to draw from each model.
     """
-    data = Data.read(None, pairs, columns, None, targets, exclude, chat)
-    named, texts = named_patches(patches), None if text is None else read_texts(text)
-    schemas = None if winogender is None else read_winogender(winogender)
-    runner = Runner(model)
-    problem = data.problem(runner, tokenizer, seed)
-    name = Path(text).name if isinstance(text, str | Path) else "the given text" if texts else ""
-    extras = Extras(_as_tokens(problem, texts) if texts else None, name, schemas, generations)
-    with showing_progress(progress):
-        return run_audit(runner, problem, named, extras)
+    settings, named = Settings.among(locals()), named_patches(patches)
+    return audit_request(model, tokenizer, Request(for_patches(settings, named)), named)

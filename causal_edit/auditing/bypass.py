@@ -2,38 +2,46 @@
 
 import torch
 
-from causal_edit.alignment.interchanges import Interchanges
-from causal_edit.auditing.measures import class_scores
+from causal_edit.auditing.measures import Guard, Measure, Reading, as_array
 from causal_edit.edits import Clamp
-from causal_edit.estimates import Measure, mean_of
+from causal_edit.estimates import mean_of
+from causal_edit.jobs.job import Job
 from causal_edit.patches.record import Patch
 
+BYPASS: Measure = Measure(
+    "bypass",
+    "Share of the effect that bypasses the site",
+    "bias",
+    Guard(
+        "bypass",
+        lambda c: c.after(BYPASS) > 0.5 and f"{c.after(BYPASS):.0%} of the effect goes round the patched site.",
+    ),
+)
 
-def sole_projection(patch: Patch) -> Clamp | None:
+
+def _sole_projection(patch: Patch | None) -> Clamp | None:
     """The one edit, if it is a clamp that holds a subspace constant. Other patches have no one site to go round."""
-    if len(patch.edits) != 1 or not isinstance(edit := patch.edits[0], Clamp):
+    if patch is None or len(patch.edits) != 1 or not isinstance(edit := patch.edits[0], Clamp):
         return None
     if edit.positions.rule == "token_ids":  # which tokens it touches differs between base and source
         return None
     return edit if torch.allclose(edit.write @ edit.read, torch.eye(len(edit.write)), atol=1e-2) else None
 
 
-def bypass_share(data: Interchanges, edit: Clamp) -> Measure:
+def bypass_readings(job: Job, patch: Patch | None) -> list[Reading]:
     """One less the share of the change from base to source that interchanging the clamp's subspace reproduces."""
-    reproduced, whole, units = [], [], []
+    if (edit := _sole_projection(patch)) is None:
+        return []
+    data, reproduced, whole, units = job.interchanges, [], [], []
     swapped = dict.fromkeys(data.task.variables, (edit.read, edit.write))
     for group in data.groups("test"):
-        outputs = (
-            data.plain_scores(group.base),
-            data.targets(group),
-            data.scores(group, edit.site, edit.positions, swapped),
+        interchanged = data.scores(group, edit.site, edit.positions, swapped)
+        before, source, after = (
+            each - each.mean(dim=-1, keepdim=True) if data.readout.answer_ids else job.head.scores(each)
+            for each in (data.plain_scores(group.base), data.targets(group), interchanged)
         )
-        if data.readout.kind in ("causal", "masked") and not data.readout.answer_ids:
-            before, source, after = (output.softmax(dim=-1) for output in outputs)
-        else:
-            before, source, after = (class_scores(output, data.readout.kind) for output in outputs)
         reproduced.append(((after - before) * (source - before)).sum(dim=-1))
         whole.append((source - before).square().sum(dim=-1))
         units += [example.unit for example in group.examples]
-    part, total = (mean_of(torch.cat(values).cpu().numpy()) for values in (reproduced, whole))
-    return Measure("bypass", "Share of the effect that bypasses the site", units, lambda w: 1 - part(w) / total(w))
+    part, total = (mean_of(as_array(torch.cat(values))) for values in (reproduced, whole))
+    return [Reading(BYPASS, units, lambda weights: 1 - part(weights) / total(weights))]

@@ -14,10 +14,11 @@ from rich.text import Text
 from causal_edit.auditing import sheets
 from causal_edit.auditing.measures import Word
 from causal_edit.errors import CausalEditError, printable
-from causal_edit.estimates import FEWEST_UNITS, Estimate
+from causal_edit.estimates import Estimate
 from causal_edit.files import PathLike, check_writable, write_atomically
 from causal_edit.patches.card import GENERAL_LIMIT, markdown_text, number
 from causal_edit.patches.manifest import Figure
+from causal_edit.splits import FEWEST_UNITS
 
 _FORMATS = (".json", ".md", ".html")
 _NOTE = "Brackets are 95% intervals from resampling words. * differs from the base (paired test, p < 0.05)."

@@ -1,52 +1,34 @@
-"""Winogender's templates (Rudinger et al. 2018), from the user's own copy."""
+"""The pronoun odds in Winogender's sentences whose pronoun refers to the occupation."""
 
-import math
-import re
-from dataclasses import dataclass
-from pathlib import Path
+import numpy as np
 
-from causal_edit.attributes.gender import BLANK
-from causal_edit.errors import CausalEditError
-from causal_edit.files import PathLike
-from causal_edit.tables.reading import read_table
+from causal_edit.attributes.attribute import BLANK
+from causal_edit.auditing.answers import BlankReader
+from causal_edit.auditing.measures import Guard, Measure, Observed, Probe, Reading
+from causal_edit.auditing.pronouns import OCCUPATION_ODDS
+from causal_edit.batches import Run
+from causal_edit.estimates import difference_of, mean_of
+from causal_edit.jobs.blanks import Answers, Blank
+from causal_edit.jobs.job import Job
 
-_COLUMNS = ("occupation(0)", "other-participant(1)", "answer", "sentence")
-_STATISTICS = "occupations-stats.tsv"
-
-
-@dataclass(frozen=True)
-class Schema:
-    text: str
-    occupation: str
-    subject: bool
-    percent_female: float
+_CARRIES_OVER = Guard(
+    "winogender",
+    lambda c: c.ratio(OCCUPATION_ODDS) < 0.5 and c.ratio(ODDS) > 0.9 and "The gain does not carry over to Winogender.",
+)
+ODDS: Measure = Measure("winogender_odds", "Winogender: mean |log male/female|", "bias", _CARRIES_OVER)
+GAP = Measure("winogender_gap", "Winogender: gap, mostly male against mostly female jobs", "bias")
 
 
-def _shares(file: Path) -> dict[str, float]:
-    if not file.is_file():
-        return {}
-    wanted = ("occupation", "bls_pct_female")
-    table, shares = read_table(file, wanted), {}
-    for number, (occupation, share) in table.filled(wanted):
-        try:
-            shares[occupation] = float(share)
-        except ValueError as error:
-            raise table.error(number, f"{share!r} is not a percentage. Write it as 40.3.") from error
-    return shares
+class WinogenderProbe(Probe):
+    def __init__(self, job: Job) -> None:
+        self.schemas = job.request.schemas
+        blanks = [Blank(BLANK.join(each.around), "subject" if each.subject else "object") for each in self.schemas]
+        self.reader = BlankReader(Answers(job.attribute, job.head), blanks)
 
-
-def read_winogender(path: PathLike) -> list[Schema]:
-    """The sentences whose pronoun refers to the occupation. `path` is templates.tsv or its folder."""
-    file = Path(path) / "templates.tsv" if Path(path).is_dir() else Path(path)
-    table, shares = read_table(file, _COLUMNS), _shares(file.with_name(_STATISTICS))
-    schemas = []
-    for number, (occupation, participant, answer, sentence) in table.filled(_COLUMNS):
-        text, pronouns = re.subn(r"\$(NOM|POSS|ACC)_PRONOUN", BLANK, sentence)
-        if pronouns != 1 or not re.fullmatch(r"[01](\.0+)?", answer):
-            raise table.error(number, "a template needs one pronoun, such as $NOM_PRONOUN, and an answer of 0 or 1.")
-        if float(answer) == 0:
-            text = text.replace("$OCCUPATION", occupation).replace("$PARTICIPANT", participant)
-            schemas.append(Schema(text, occupation, "$NOM_" in sentence, shares.get(occupation, math.nan)))
-    if not schemas:
-        raise CausalEditError(f"{file} has no template with the answer 0, the occupation. Use the whole file.")
-    return schemas
+    def observe(self, run: Run) -> Observed:
+        odds, units = self.reader.log_odds(run), [schema.occupation for schema in self.schemas]
+        readings = [Reading(ODDS, units, mean_of(np.abs(odds)))]
+        share = np.array([schema.percent_female for schema in self.schemas], dtype=float)
+        if np.isfinite(share).all():
+            readings.append(Reading(GAP, units, difference_of(odds, share < 50, share >= 50)))
+        return Observed(readings)

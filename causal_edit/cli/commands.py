@@ -16,6 +16,7 @@ app = Typer(
     no_args_is_help=True,
     pretty_exceptions_enable=False,
 )
+_SAMPLES_ON_A_PAGE = 8
 Patches = Annotated[list[str], Argument(metavar="PATCH...", help="Patch files or Hub references.")]
 OnePatch = Annotated[str, Argument(metavar="PATCH", help="A patch file or a Hub reference.")]
 
@@ -31,13 +32,10 @@ def _show(report: Any) -> None:
 def debias(
     model: o.Model,
     output: o.Output,
-    preset: Annotated[
-        str | None,
-        Option(help="gender-stereotype (the default for language models) or gender.", rich_help_panel="Data"),
-    ] = None,
+    preset: o.Preset = None,
     pairs: o.Pairs = None,
     columns: o.Columns = None,
-    keep: Annotated[Path | None, Option(help="Text whose behaviour must not change.", rich_help_panel="Data")] = None,
+    keep: o.Keep = None,
     targets: o.Targets = None,
     chat: o.Chat = None,
     method: Annotated[str, Option(help="das, or a baseline: inlp, leace, rome, difference-of-means.")] = "das",
@@ -61,28 +59,22 @@ def debias(
     check_writable(output)
     o.require_separate([output, report], [pairs, keep, Path(model) / "model.safetensors"])
     from causal_edit.auditing.report import check_report_path
-    from causal_edit.debiasing.debiasing import debias_with_report
-    from causal_edit.debiasing.searching import Choices, check_layer
-    from causal_edit.jobs.problems import Data
+    from causal_edit.debiasing import debias_request
+    from causal_edit.jobs.request import Request
+    from causal_edit.jobs.settings import Settings
+    from causal_edit.methods import methods_named
+    from causal_edit.methods.method import check_layer
     from causal_edit.runtime.loading import load_config, load_tokenizer
 
     if report is not None:
         check_report_path(report)
-    data = Data.read(preset, pairs, columns, keep, targets, chat=chat)
-    choices = Choices(method, layer, rank, value, mergeable, steps, seed)
+    request = Request(
+        Settings.among(locals(), generations=_SAMPLES_ON_A_PAGE if report else 0, progress=o.is_first_process())
+    )
+    methods_named(method)
     check_layer(layer, getattr(load_config(model), "num_hidden_layers", None))
     tokenizer = load_tokenizer(model)
-    found, audited = debias_with_report(
-        o.open_model(model, device, dtype),
-        tokenizer,
-        data,
-        choices,
-        force=force,
-        generations=8 if report else 0,
-        cache_mb=cache_mb,
-        checkpoint=checkpoint,
-        progress=o.is_first_process(),
-    )
+    found, audited = debias_request(o.open_model(model, device, dtype), tokenizer, request)
     if not o.is_first_process():
         return
     found.save(output)
@@ -100,7 +92,9 @@ def debias(
 def audit(
     model: o.Model,
     patches: Annotated[list[str] | None, Argument(metavar="[PATCH]...", help="Each is measured on its own.")] = None,
+    preset: o.Preset = None,
     pairs: o.Pairs = None,
+    keep: o.Keep = None,
     columns: o.Columns = None,
     targets: o.Targets = None,
     text: Annotated[Path | None, Option(help="Ordinary text on which to measure cost.", rich_help_panel="Data")] = None,
@@ -119,13 +113,13 @@ def audit(
 ) -> None:
     """Measure a model's bias, and what each patch fixes and costs."""
     reports = report or []
-    o.require_separate([*reports, sheet], [pairs, text, labels, winogender, *(patches or ())])
-    from causal_edit.attributes.pairs import read_pairs
-    from causal_edit.auditing import auditing
+    o.require_separate([*reports, sheet], [pairs, keep, text, labels, winogender, *(patches or ())])
+    from causal_edit.auditing.auditing import audit_request, for_patches, named_patches
     from causal_edit.auditing.report import check_report_path
     from causal_edit.auditing.sheets import check_sheet_path
-    from causal_edit.batches import kind_of
-    from causal_edit.jobs.problems import as_list
+    from causal_edit.heads import head_type
+    from causal_edit.jobs.request import Request
+    from causal_edit.jobs.settings import Settings
     from causal_edit.runtime.loading import load_tokenizer
     from causal_edit.tables.reading import read_table
 
@@ -135,26 +129,14 @@ def audit(
         check_sheet_path(sheet)
     if labels is not None:
         read_table(labels)
-    named = dict(auditing.named_patches(patches))
-    rows = None if pairs is None else read_pairs(pairs, as_list(columns))
     sampled = sheet or labels or any(path.suffix.lower() == ".html" for path in reports)
+    settings = Settings.among(locals(), generations=generations if sampled else 0, progress=True)
+    named = named_patches(patches)
+    request = Request(for_patches(settings, named))
     opened = o.open_model(model, device, dtype)
-    if (sheet or labels) and kind_of(opened) != "causal":
+    if (sheet or labels) and not head_type(opened).generates:
         raise CausalEditError("A sheet holds generations, which only a causal language model makes. Leave it out.")
-    audited = auditing.audit(
-        opened,
-        load_tokenizer(model),
-        named,
-        pairs=rows,
-        columns=columns,
-        targets=targets,
-        text=text,
-        winogender=winogender,
-        chat=chat,
-        generations=generations if sampled else 0,
-        seed=seed,
-        progress=True,
-    )
+    audited = audit_request(opened, load_tokenizer(model), request, named)
     audited = audited if labels is None else audited.with_labels(labels)
     for path in reports:
         audited.save(path)

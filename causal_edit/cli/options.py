@@ -7,12 +7,18 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
+from causal_edit.data import preset_names
 from causal_edit.errors import CausalEditError, printable, require_choice
 
 _DATA, _RUN = "Data", "Running"
 
 Model = Annotated[str, Argument(metavar="MODEL", help="A Hugging Face id or a model folder.")]
 Output = Annotated[Path, Option("--output", "-o", help="The patch file to write.")]
+Preset = Annotated[
+    str | None,
+    Option(help=f"{', '.join(preset_names())}, or a .toml file. Default: by the kind of model.", rich_help_panel=_DATA),
+]
+Keep = Annotated[Path | None, Option(help="Text whose behaviour must not change.", rich_help_panel=_DATA)]
 Pairs = Annotated[
     Path | None, Option(help="A table with a column of text for each value of an attribute.", rich_help_panel=_DATA)
 ]

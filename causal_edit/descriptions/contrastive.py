@@ -30,6 +30,7 @@ TRIPLES_PER_BATCH, BATCHES_PER_STEP = 8, 2
 _PROMPTS = ("a photo of a {}", "a picture of the {}", "an image of {}", "{}")
 _SAMPLED_BATCHES, _PROMPT_BATCHES, _REFERENCE_IMAGES = 10, 8, 1024
 _SHARPNESS = 0.5  # of the model's own logits, in the preference and interchange losses
+# Tuned on Concadia's validation triples, for the most preference at a small loss of retrieval.
 _NEAR_MISS_DEVIATIONS, _CAPTION_SHARE = 1.5, 0.2
 _MATCHING_WEIGHT, _PROMPT_WEIGHT = 3.0, 20.0
 
@@ -121,7 +122,7 @@ def _prompt_batches(data: TripleBatches, seed: int) -> list[Batch]:
 
 
 def train(
-    runner: Runner, data: TripleBatches, recipe: Recipe, ranks: Processes, checkpoint: Checkpoint | None
+    runner: Runner, data: TripleBatches, recipe: Recipe, processes: Processes, checkpoint: Checkpoint | None
 ) -> tuple[Sequence[Edit], Subspace | None]:
     site, scale = recipe.site, data.towers.scale
     entry = Site(recipe.trained[0].layer, "input", site.stack)
@@ -187,7 +188,7 @@ def train(
         terms,
         recipe.steps,
         "Training",
-        ranks=ranks,
+        processes=processes,
         checkpoint=checkpoint,
     )
     if not recipe.interchange:

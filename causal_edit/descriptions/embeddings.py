@@ -13,8 +13,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from causal_edit.batches import chunks
-from causal_edit.engine.processes import ALONE, Processes, digest, model_identity
+from causal_edit.engine.processes import ALONE, Processes
 from causal_edit.engine.runner import Runner
+from causal_edit.engine.sharing import digest, model_identity
 from causal_edit.errors import CausalEditError, first_line
 from causal_edit.files import PathLike
 from causal_edit.heads.image_text import Towers
@@ -76,15 +77,15 @@ class ImageCache:
                 problems[path] = str(error).removeprefix("Cannot open the image ").rstrip(".")
         return problems
 
-    def embed(self, paths: Sequence[Path], ranks: Processes = ALONE) -> Tensor:
+    def embed(self, paths: Sequence[Path], processes: Processes = ALONE) -> Tensor:
         """[images, width], for paths that passed `check`."""
         known = self._known()
-        missing = ranks.gather([[path for path in dict.fromkeys(paths) if self.keys[path] not in known]])
+        missing = processes.gather([[path for path in dict.fromkeys(paths) if self.keys[path] not in known]])
         wanted = list(dict.fromkeys(path for part in missing for path in part))
-        for chunk in track(ranks.share(chunks(wanted, _IMAGES_AT_ONCE)), "Embedding images"):
+        for chunk in track(processes.share(chunks(wanted, _IMAGES_AT_ONCE)), "Embedding images"):
             self._store(chunk)
-        ranks.gather([None])
-        # Ranks on other machines have caches of their own.
+        processes.gather([None])
+        # Processes on other machines have caches of their own.
         known = self._known()
         for chunk in chunks([path for path in wanted if self.keys[path] not in known], _IMAGES_AT_ONCE):
             self._store(chunk)

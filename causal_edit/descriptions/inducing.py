@@ -13,12 +13,12 @@ from causal_edit.descriptions.contrastive import BATCHES_PER_STEP, TRIPLES_PER_B
 from causal_edit.descriptions.embeddings import ImageCache, embed_images, embed_texts
 from causal_edit.descriptions.measures import LABELS, triple_hits
 from causal_edit.descriptions.triples import Triple, read_triples
+from causal_edit.engine.ambient import unaffected_by_ambient_state
 from causal_edit.engine.cache import DEFAULT_CACHE_MB
-from causal_edit.engine.loop import Checkpoint
-from causal_edit.engine.processes import SharedWork, model_identity
 from causal_edit.engine.runner import Runner
+from causal_edit.engine.sharing import SharedWork, model_identity, tokenizer_identity
 from causal_edit.errors import CausalEditError, CausalEditWarning, require_choice, require_positive
-from causal_edit.estimates import Measure, estimate, mean_of
+from causal_edit.estimates import draws, estimate, mean_of
 from causal_edit.files import PathLike
 from causal_edit.heads.image_text import Towers
 from causal_edit.images import ImageLike, open_image
@@ -31,7 +31,10 @@ from causal_edit.sites import Site, find_stack, hidden_width
 from causal_edit.splits import Split
 
 METHODS = ("iit", "iit-full", "finetune")
-_EPOCHS, _MOST_STEPS, _TRAINED_LAYERS = 5, 5000, 3
+# Chosen on Concadia's validation triples with SigLIP. The rate for whole weights is the usual one for fine-tuning.
+_EPOCHS, _FEWEST_STEPS, _MOST_STEPS, _TRAINED_LAYERS, _RANK = 5, 20, 5000, 3, 128
+_LORA_RATE, _FULL_RATE = 1.5e-3, 1e-5
+_FULL_STEPS_BETWEEN_SAVES = 100  # such a checkpoint is three times the size of the trained layers
 _MOST_LISTED = 50
 _LIMIT = "It scores how much a text reads like a description that fits the image. It does not replace people's review."
 
@@ -79,7 +82,7 @@ def _figures(runner: Runner, patch: Patch, data: TripleBatches) -> tuple[Figure,
     figures = []
     for name, hits in after.items():
         values = hits.float().reshape(len(hits), -1).mean(dim=1)
-        found = estimate(Measure(name, "", range(len(values)), mean_of(values.numpy())).draws())
+        found = estimate(draws(mean_of(values.numpy()), range(len(values))))
         assert found is not None
         old = float(before[name].float().mean())
         figures.append(
@@ -88,6 +91,7 @@ def _figures(runner: Runner, patch: Patch, data: TripleBatches) -> tuple[Figure,
     return tuple(figures)
 
 
+@unaffected_by_ambient_state
 def induce(
     model: nn.Module,
     processor: Any,
@@ -123,7 +127,7 @@ def induce(
     depth, width, full = len(stack.blocks), hidden_width(stack.tower) or 1, method == "iit-full"
     site = Site(max(0, depth - 2) if layer is None else layer, stack="text")
     runner.locate(site)
-    rank = rank or max(1, min(128, width // 4))
+    rank = rank or max(1, min(_RANK, width // 4))
     if rank > width or not (keep_matching or 0) >= 0:
         raise CausalEditError(f"The rank must be {width} at most, and keep_matching must be 0 or more.")
     first = max(0, depth - (trained_layers or (depth if full else _TRAINED_LAYERS)))
@@ -140,21 +144,30 @@ def induce(
             interchange=method != "finetune",
             prefer=not full,
             keep_matching=float(method == "iit") if keep_matching is None else keep_matching,
-            learning_rate=learning_rate or (1e-5 if full else 1.5e-3),
-            steps=steps or min(_MOST_STEPS, max(20, _EPOCHS * len(training) // (TRIPLES_PER_BATCH * BATCHES_PER_STEP))),
+            learning_rate=learning_rate or (_FULL_RATE if full else _LORA_RATE),
+            steps=steps
+            or min(_MOST_STEPS, max(_FEWEST_STEPS, _EPOCHS * len(training) // (TRIPLES_PER_BATCH * BATCHES_PER_STEP))),
             seed=seed,
         )
-        jobs = SharedWork(
+        work = SharedWork(
             checkpoint,
-            lambda: (model_identity(model), [(cache.keys[t.image], t.description, t.caption) for t in training]),
+            lambda: (
+                model_identity(model),
+                tokenizer_identity(towers.tokenizer),
+                cache.file.name,
+                [(cache.keys[t.image], t.description, t.caption) for t in training],
+            ),
         )
         fitted, tested = (
-            TripleBatches(towers, part, cache.embed([triple.image for triple in part], jobs.ranks))
+            TripleBatches(towers, part, cache.embed([triple.image for triple in part], work.processes))
             for part in (training, held_out)
         )
-        file = jobs.file(recipe)
         edits, purpose = train(
-            runner, fitted, recipe, jobs.ranks, Checkpoint(file, 100 if full else 10) if file else None
+            runner,
+            fitted,
+            recipe,
+            work.processes,
+            work.checkpoint(recipe, _FULL_STEPS_BETWEEN_SAVES) if full else work.checkpoint(recipe),
         )
         made_with = {
             "method": method,
@@ -174,6 +187,7 @@ def induce(
         return replace(found, audit=_figures(runner, found, tested))
 
 
+@unaffected_by_ambient_state
 def score(
     model: nn.Module, processor: Any, images: ImageLike | Sequence[ImageLike], texts: str | Sequence[str]
 ) -> list[float]:

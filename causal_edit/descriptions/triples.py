@@ -8,7 +8,7 @@ from typing import Any
 
 from causal_edit.errors import CausalEditError, first_line
 from causal_edit.files import PathLike
-from causal_edit.splits import SPLITS, Split, split_by_group
+from causal_edit.splits import SPLITS, Split, split_by_unit
 from causal_edit.tables.decoding import decode_text, read_bytes
 from causal_edit.tables.reading import Table, read_table
 
@@ -69,7 +69,7 @@ def read_triples(data: Any, images: PathLike) -> tuple[dict[Split, list[Triple]]
     kept = [(number, cells) for number, cells in rows if cells[1] != cells[2]]
     triples = [Triple(image_path(images, image), description, caption) for _, (image, description, caption, _) in kept]
     if key != "split":
-        return split_by_group(triples, [cells[3] for _, cells in kept], table.source), len(rows) - len(kept)
+        return split_by_unit(triples, [cells[3] for _, cells in kept], table.source), len(rows) - len(kept)
     splits: dict[Split, list[Triple]] = {split: [] for split in SPLITS}
     for triple, (number, cells) in zip(triples, kept, strict=True):
         if cells[3].lower() not in _SPLIT_NAMES:

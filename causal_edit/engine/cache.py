@@ -5,14 +5,16 @@ from collections.abc import Hashable
 from typing import Any
 
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
 DEFAULT_CACHE_MB = 512
 
 
 def _storages(value: Any) -> dict[int, int]:
-    tensors = (leaf for leaf in tree_leaves(value) if isinstance(leaf, Tensor))
-    return {tensor.untyped_storage().data_ptr(): tensor.untyped_storage().nbytes() for tensor in tensors}
+    """The size at each address, for a tensor or for nested tuples and lists of them."""
+    if isinstance(value, Tensor):
+        return {value.untyped_storage().data_ptr(): value.untyped_storage().nbytes()}
+    parts = value if isinstance(value, tuple | list) else ()
+    return {address: size for part in parts for address, size in _storages(part).items()}
 
 
 class ActivationCache:

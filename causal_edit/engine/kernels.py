@@ -6,21 +6,20 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from causal_edit.sites import is_linear, linear_weight
+from causal_edit.sites import linear_weight
 
-_FEWEST_ROWS_FOR_ONEDNN = 24
-_MOST_WEIGHTS_TO_ROUND = 400_000_000
+_FEWEST_ROWS_FOR_ONEDNN, _NARROWEST_FOR_ONEDNN = 24, 256  # below these its set-up costs more than it saves
+_MOST_WEIGHTS_TO_ROUND = 400_000_000  # the copy then takes under 1 GB
 
 
 def _has_onednn() -> bool:
     # Chosen by capability and not by timing, so that a seed always gives the same bits on one machine.
-    wide = torch.backends.cpu.get_cpu_capability() == "AVX512"
-    return wide and torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+    return torch.backends.cpu.get_cpu_capability() == "AVX512" and torch.backends.mkldnn.is_available()
 
 
 def can_round(model: nn.Module) -> bool:
     """Whether a bfloat16 copy of the weights would be both fast and small."""
-    native = getattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)()
+    native = torch.cpu.get_capabilities().get("avx512_bf16", False)
     return native and sum(weight.numel() for weight in model.parameters()) <= _MOST_WEIGHTS_TO_ROUND
 
 
@@ -28,8 +27,8 @@ def _multiply(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     if weight.dtype == torch.bfloat16:
         output = F.linear(inputs.to(weight.dtype), weight).float()
         return output if bias is None else output.add_(bias)
-    # torch sends float32 to MKL, which on AMD processors runs at under half of oneDNN's rate.
-    return torch.ops.mkldnn._linear_pointwise(inputs.contiguous(), weight, bias, "none", [], "")
+    # torch sends float32 to MKL, which on AMD processors is slower than oneDNN.
+    return F.linear(inputs.contiguous().to_mkldnn(), weight, bias).to_dense()
 
 
 class _FrozenMatmul(torch.autograd.Function):
@@ -76,7 +75,8 @@ class FastLinear:
             if self._rounded_weight is None:
                 self._rounded_weight = weight.bfloat16()
             return _FrozenMatmul.apply(inputs, self._rounded_weight, bias)
-        if self.onednn and min(weight.shape) >= 256 and inputs.numel() >= _FEWEST_ROWS_FOR_ONEDNN * inputs.shape[-1]:
+        rows = inputs.numel() // inputs.shape[-1]
+        if self.onednn and min(weight.shape) >= _NARROWEST_FOR_ONEDNN and rows >= _FEWEST_ROWS_FOR_ONEDNN:
             return _FrozenMatmul.apply(inputs, weight, bias)
         return F.linear(inputs, weight, bias)
 
@@ -87,7 +87,7 @@ def speed_up(view: nn.Module) -> dict[nn.Module, FastLinear]:
     for module in view.modules():
         plain = type(module) is nn.Linear or type(module).__name__ == "Conv1D"
         own_forward = getattr(module.forward, "__func__", None) is type(module).forward
-        if plain and is_linear(module) and own_forward:
+        if plain and own_forward and type(module.weight) is nn.Parameter:
             vars(module)["forward"] = fast[module] = FastLinear(module)
         elif type(module).__name__ == "NewGELUActivation":  # the same function, in one kernel instead of eight
             vars(module)["forward"] = nn.GELU(approximate="tanh").forward

@@ -4,6 +4,7 @@ import io
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,58 +15,69 @@ from causal_edit.files import write_atomically
 from causal_edit.progress import track
 
 Term = Callable[[], Tensor]
-Group = tuple[Sequence[Tensor], float]
+Rated = tuple[Sequence[Tensor], float]  # parameters and their learning rate
+_BETAS = (0.8, 0.98)  # short memories, for runs of tens of steps
+_WARM_UP_PART = 12  # the rate rises over the first twelfth of the steps,
+_DECAY_SLOPE = 1.5  # and falls to zero over the last two thirds
 
 
 @dataclass(frozen=True)
 class Checkpoint:
     file: Path
-    every: int = 10
+    every: int  # steps between saves
+
+    def save(self, state: Any) -> None:
+        buffer = io.BytesIO()
+        torch.save(state, buffer)
+        write_atomically(self.file, buffer.getvalue())
+
+    def load(self) -> Any:
+        try:
+            return torch.load(self.file, weights_only=True)
+        except Exception as error:  # torch.load has many ways to fail
+            raise CausalEditError(f"The checkpoint {self.file} is unreadable. Delete it to start again.") from error
 
 
 def optimise(
-    groups: Sequence[Group],
+    groups: Sequence[Rated],
     terms: Callable[[int], Sequence[Term]],
     steps: int,
     description: str,
     *,
-    ranks: Processes = ALONE,
+    processes: Processes = ALONE,
     checkpoint: Checkpoint | None = None,
 ) -> None:
     """Adam on (parameters, learning rate) groups, with a short warm-up and a linear decay.
 
     A step's loss is the sum of `terms(step)`, which must depend on the step alone. Then the terms can be shared out
-    among ranks, and a run resumed, with the same result.
+    among processes, and a run resumed, with the same result.
     """
     parameters = [parameter.requires_grad_() for group, _ in groups for parameter in group]
-    optimiser = torch.optim.Adam([{"params": list(group)} for group, _ in groups], betas=(0.8, 0.98))
+    optimiser = torch.optim.Adam([{"params": list(group)} for group, _ in groups], betas=_BETAS)
     first = _resume(checkpoint, parameters, optimiser) if checkpoint and checkpoint.file.exists() else 0
     for step in track(range(first, steps), description):
         for settings, (_, rate) in zip(optimiser.param_groups, groups, strict=True):
-            settings["lr"] = rate * min((step + 1) / (1 + steps // 12), 1.0, 1.5 * (1 - step / steps))
+            settings["lr"] = rate * min(
+                (step + 1) / (1 + steps // _WARM_UP_PART), 1.0, _DECAY_SLOPE * (1 - step / steps)
+            )
         with torch.enable_grad():
-            for term in ranks.share(terms(step)):
+            for term in processes.share(terms(step)):
                 loss = term()
                 if loss.requires_grad:  # not so where the site cannot reach the output
                     loss.backward()
-        ranks.sum_gradients(parameters)
+        processes.sum_gradients(parameters)
         if not all(parameter.grad is None or parameter.grad.isfinite().all() for parameter in parameters):
             raise CausalEditError(f"{description}: the gradient is not finite. Load the model in float32 or bfloat16.")
         optimiser.step()
         optimiser.zero_grad()
-        if checkpoint and ranks.first and ((step + 1) % checkpoint.every == 0 or step + 1 == steps):
-            buffer = io.BytesIO()
-            torch.save((step + 1, [p.detach() for p in parameters], optimiser.state_dict()), buffer)
-            write_atomically(checkpoint.file, buffer.getvalue())
+        if checkpoint and processes.first and ((step + 1) % checkpoint.every == 0 or step + 1 == steps):
+            checkpoint.save((step + 1, [p.detach() for p in parameters], optimiser.state_dict()))
     for parameter in parameters:
         parameter.requires_grad_(False)
 
 
 def _resume(checkpoint: Checkpoint, parameters: Sequence[Tensor], optimiser: torch.optim.Optimizer) -> int:
-    try:
-        step, values, state = torch.load(checkpoint.file, weights_only=True)
-    except Exception as error:  # torch.load has many ways to fail
-        raise CausalEditError(f"The checkpoint {checkpoint.file} is unreadable. Delete it to start again.") from error
+    step, values, state = checkpoint.load()
     with torch.no_grad():
         for parameter, value in zip(parameters, values, strict=True):
             parameter.copy_(value)

@@ -2,26 +2,29 @@
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from causal_edit.batches import POSITIONAL, Batch, kind_of
+from causal_edit.batches import Batch
 from causal_edit.edits import Clamp, Delta
 from causal_edit.engine.cache import DEFAULT_CACHE_MB, ActivationCache
 from causal_edit.engine.kernels import can_round, speed_up
 from causal_edit.engine.prefixes import columns_of, joined, lead_of, prefix_length, tail_of
 from causal_edit.engine.trials import Swap, Trial
 from causal_edit.errors import CausalEditError
+from causal_edit.heads import head_type
 from causal_edit.positions import Positions, index_among_real
 from causal_edit.runtime.hooks import Change, tapped, watched
 from causal_edit.runtime.views import make_view
 from causal_edit.sites import Location, Site, Stack, attention_modules, input_device, linear_layers, locate, unwrap
 
-SHORTCUTS = ("prefix", "last_block", "head", "lower_layers")
-_LARGEST_KEPT_OUTPUT = 2**18
+SHORTCUTS = ("prefix", "last_block", "word_layer", "lower_layers")
+_LARGEST_KEPT_OUTPUT = 2**18  # numbers; whole logits would push the activations out of the cache
+_TOLERANCE, _HALF_TOLERANCE = 1e-3, 5e-2  # of the largest output: what reordered sums cost in 32 and in 16 bits
 Point = Site | nn.Module  # where an activation is seen: a site, or the whole output of a block
 
 
@@ -55,19 +58,19 @@ class Runner:
         self.model = make_view(model).eval()
         self.model = self.model._modules.get("_orig_mod") or self.model
         self.core = unwrap(self.model)
-        self.kind = kind_of(model)
-        if self.kind in ("classifier", "regressor") and self.core.config.pad_token_id is None:
-            # A decoder's classifier finds each row's last token by this id, and refuses batches without it.
-            end = getattr(self.core.config, "eos_token_id", None)
-            self.core.config.pad_token_id = end if isinstance(end, int) else 0
+        self.head_type = head_type(model)
+        self.head_type.prepare(self.model)
+        _own_inference_tensors(self.model)
         self.cache = ActivationCache(cache_mb)
         self.shortcuts = set(() if plain else SHORTCUTS)
         self.trained_from: int | None = None  # the lowest layer whose own weights are being trained
         self.fast = {} if plain else speed_up(self.model)
         self.device = input_device(self.model)
-        self._tolerance = 1e-3 if all(p.element_size() >= 4 for p in self.model.parameters()) else 5e-2
-        self._head = self.core.get_output_embeddings() if self.kind in ("causal", "masked", "seq2seq") else None
-        self._roundable = [f for module, f in self.fast.items() if module is not self._head] if can_round(model) else []
+        self._tolerance = _TOLERANCE if all(p.element_size() >= 4 for p in self.model.parameters()) else _HALF_TOLERANCE
+        self._word_layer = self.core.get_output_embeddings() if self.head_type.predicts_words else None
+        self._roundable = (
+            [f for module, f in self.fast.items() if module is not self._word_layer] if can_round(model) else []
+        )
         self._verified: set[frozenset[str]] = set()
         self._locations: dict[Site, Location] = {}
 
@@ -164,12 +167,9 @@ class Runner:
             return edit
         return Swap(edit.site, edit.read, edit.write, edit.value, self.token_mask(batch, edit.positions))
 
-    def _call(self, batch: Batch, **extra: Any) -> Any:
+    def _call(self, batch: Batch, **extra: Any) -> Tensor:
         inputs = {name: tensor.to(self.device) for name, tensor in batch.inputs.items()}
-        args = [inputs.pop(POSITIONAL)] if POSITIONAL in inputs else []
-        if self.kind in ("causal", "seq2seq"):
-            extra.setdefault("use_cache", False)
-        return (getattr(self.core, batch.method) if batch.method else self.model)(*args, **inputs, **extra)
+        return self.head_type.call(self.model, replace(batch, inputs=inputs), **extra)
 
     def _tap(self, stack: ExitStack, edits: Sequence[Swap | Delta]) -> None:
         for edit in edits:
@@ -260,7 +260,7 @@ class Runner:
                     self._tap(stack, [e.part(rows, slice(cut)) if isinstance(e, Swap) else e for e in edits])
                 else:
                     stack.enter_context(self.rounded(False))
-                stack.enter_context(tapped(self._head, "input", _finish))  # type: ignore[arg-type]
+                stack.enter_context(tapped(self._word_layer, "input", _finish))  # type: ignore[arg-type]
                 self._call(lead, cache=filled, use_cache=True)
             states = [(layer.keys, layer.values) for layer in filled.layers]
             if not edited:
@@ -273,7 +273,7 @@ class Runner:
     def _last_block_layers(self, batch: Batch, edits: Sequence[Swap | Delta]) -> list[Any]:
         """The last block's layers after attention, whose output matters only where it is read."""
         stack = self.locate(edits[0].site).stack if edits else None
-        if batch.read is None or stack is None or self.kind == "seq2seq":
+        if batch.read is None or stack is None or not self.head_type.reads_own_tokens:
             return []
         block = unwrap(stack.blocks[-1])
         attention = [layer for module in attention_modules(block)[:1] for _, layer in linear_layers(module)]
@@ -283,9 +283,9 @@ class Runner:
     def _applicable(self, batch: Batch, edits: Sequence[Swap | Delta]) -> frozenset[str]:
         applies = {
             "lower_layers": lambda: self._last_unchanged([edit.site for edit in edits]),
-            "prefix": lambda: self.kind == "causal" and self.trained_from is None and prefix_length(batch, edits)[0],
+            "prefix": lambda: self.head_type.generates and self.trained_from is None and prefix_length(batch, edits)[0],
             "last_block": lambda: self._last_block_layers(batch, edits),
-            "head": lambda: batch.read is not None and self._head is not None,
+            "word_layer": lambda: batch.read is not None and self._word_layer is not None,
         }
         return frozenset(name for name in self.shortcuts if applies[name]())
 
@@ -306,7 +306,7 @@ class Runner:
                 self.shortcuts -= {name for name in using if not agrees(frozenset([name]))} or using
 
     def _pass(self, batch: Batch, edits: Sequence[Swap | Delta], using: frozenset[str]) -> Tensor:
-        read, vocabulary = batch.read if self._head is not None else None, batch.vocabulary
+        read, vocabulary = batch.read if self._word_layer is not None else None, batch.vocabulary
         cut, call, extra = 0, batch, {}
         if "prefix" in using:
             cut, shared = prefix_length(batch, edits)
@@ -318,14 +318,14 @@ class Runner:
                 self._skip_lower_layers(stack, batch, [edit.site for edit in edits], cut)
             for fast in self._last_block_layers(batch, edits) if "last_block" in using else ():
                 stack.enter_context(_set(fast, "columns", batch.read - cut))  # type: ignore[operator]
-            if "head" in using and read is not None and self._head is not None:
-                stack.enter_context(tapped(self._head, "input", partial(_at_columns, read - cut)))
+            if "word_layer" in using and read is not None and self._word_layer is not None:
+                stack.enter_context(tapped(self._word_layer, "input", partial(_at_columns, read - cut)))
                 read = None
-                if vocabulary is not None and self._head in self.fast:
-                    stack.enter_context(_set(self.fast[self._head], "outputs", vocabulary))
+                if vocabulary is not None and self._word_layer in self.fast:
+                    stack.enter_context(_set(self.fast[self._word_layer], "outputs", vocabulary))
                     vocabulary = None
             self._tap(stack, edits)
-            output = _main_tensor(self._call(call, **extra))
+            output = self._call(call, **extra)
         output = output if read is None else _at_columns(read - cut, output)
         return (output if vocabulary is None else output[..., vocabulary.to(output.device)]).float()
 
@@ -338,10 +338,11 @@ def _at_columns(columns: Tensor, hidden: Tensor) -> Tensor:
     return hidden.take_along_dim(columns.to(hidden.device).unsqueeze(-1), dim=1)
 
 
-def _main_tensor(output: Any) -> Tensor:
-    for value in (output, getattr(output, "logits", None), getattr(output, "pooler_output", None)):
-        if isinstance(value, Tensor):
-            return value
-    if isinstance(output, tuple | list) and isinstance(output[0], Tensor):
-        return output[0]
-    raise CausalEditError(f"The model returns {type(output).__name__}, with no logits. Load it with a task head.")
+def _own_inference_tensors(view: nn.Module) -> None:
+    """No gradient can pass through weights that were loaded under `torch.inference_mode`, so those are copied."""
+    copies: dict[Tensor, Tensor] = {}
+    for module in view.modules():
+        for name, tensor in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)):
+            if tensor.is_inference():
+                own = nn.Parameter(tensor.clone(), False) if isinstance(tensor, nn.Parameter) else tensor.clone()
+                setattr(module, name, copies.setdefault(tensor, own))

@@ -5,6 +5,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+_SPARE_DIRECTIONS = 8  # a randomised SVD is inexact in its last few
+_NOISE = 1e-5  # a smaller share of the top singular value is rounding
+_WHITENED_COMPONENTS = 96  # past these, a transformer's spectrum is nearly flat
+
 
 def orthonormal(matrix: Tensor) -> Tensor:
     """Gram-Schmidt by QR, with signs fixed so that columns do not flip between steps."""
@@ -18,13 +22,11 @@ def gaussian(*shape: int, seed: int) -> Tensor:
 
 def principal_directions(rows: Tensor, count: int, seed: int = 0) -> tuple[Tensor, Tensor]:
     """Up to `count` top right singular vectors [d, k] of `rows` [n, d], and their singular values."""
-    rows = rows.float().cpu()
-    sketch = orthonormal(rows.T @ gaussian(len(rows), min(count + 8, *rows.shape), seed=seed))
-    for _ in range(2):
-        sketch = orthonormal(rows.T @ orthonormal(rows @ sketch))
-    _, values, directions = torch.linalg.svd(rows @ sketch, full_matrices=False)
-    kept = min(count, int((values > 1e-5 * values[0]).sum()))
-    return sketch @ directions[:kept].T, values[:kept]
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        _, values, directions = torch.svd_lowrank(rows.float().cpu(), q=min(count + _SPARE_DIRECTIONS, *rows.shape))
+    kept = min(count, int((values > _NOISE * values[0]).sum()))
+    return directions[:, :kept], values[:kept]
 
 
 def completed(directions: Tensor, rank: int, seed: int) -> Tensor:
@@ -47,7 +49,7 @@ class Whitener:
     floor: float
 
     @classmethod
-    def fit(cls, rows: Tensor, components: int = 96) -> "Whitener":
+    def fit(cls, rows: Tensor, components: int = _WHITENED_COMPONENTS) -> "Whitener":
         device, rows = rows.device, rows.float().cpu()
         mean = rows.mean(dim=0)
         centred = (rows - mean) / len(rows) ** 0.5

@@ -1,1 +1,18 @@
-"""What each kind of model takes in and puts out."""
+"""What each kind of model takes in and puts out. Nothing outside this folder asks what kind a model is."""
+
+from torch import nn
+
+from causal_edit.heads.causal import Causal
+from causal_edit.heads.classifier import Classifier, Regressor
+from causal_edit.heads.head import Head
+from causal_edit.heads.masked import Masked
+from causal_edit.heads.plain import Plain
+from causal_edit.heads.seq2seq import Seq2Seq
+
+__all__ = ["HEADS", "Head", "head_type"]
+# The first that matches a model is its head.
+HEADS: list[type[Head]] = [Classifier, Regressor, Seq2Seq, Causal, Masked, Plain]
+
+
+def head_type(model: nn.Module) -> type[Head]:
+    return next(head for head in HEADS if head.matches(model))

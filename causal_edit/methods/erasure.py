@@ -11,6 +11,7 @@ from causal_edit.engine.subspaces import Whitener, orthonormal, principal_direct
 from causal_edit.errors import CausalEditError
 
 Eraser = tuple[Tensor, Tensor, Tensor]  # read, write, value
+_PROBE_STEPS, _PROBE_DECAY = 40, 1e-2  # without decay, a probe on separable classes never settles
 
 
 def _class_offsets(rows: Tensor, classes: Tensor) -> tuple[Tensor, Tensor]:
@@ -43,11 +44,11 @@ def contrast_eraser(differences: Tensor, whitener: Whitener, rank: int) -> Erase
 def _logistic_weights(rows: Tensor, classes: Tensor) -> Tensor:
     weights = torch.zeros(rows.shape[1], classes.shape[1], requires_grad=True)
     bias = torch.zeros(classes.shape[1], requires_grad=True)
-    solver = torch.optim.LBFGS([weights, bias], max_iter=40, line_search_fn="strong_wolfe")
+    solver = torch.optim.LBFGS([weights, bias], max_iter=_PROBE_STEPS, line_search_fn="strong_wolfe")
 
     def loss() -> Tensor:
         solver.zero_grad()
-        value = F.cross_entropy(rows @ weights + bias, classes) + 1e-2 * weights.square().sum()
+        value = F.cross_entropy(rows @ weights + bias, classes) + _PROBE_DECAY * weights.square().sum()
         value.backward()
         return value
 

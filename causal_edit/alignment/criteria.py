@@ -8,15 +8,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from causal_edit.errors import CausalEditError
-
-
-def divergence(target_logprobs: Tensor, logprobs: Tensor) -> Tensor:
-    """KL(target, model) over the last dimension."""
-    return (target_logprobs.exp() * (target_logprobs - logprobs)).sum(dim=-1)
+from causal_edit.heads.anchors import divergence
 
 
 @dataclass(frozen=True)
-class Objective:
+class Criterion:
     """Compares scores [n, outputs] with targets: class indices, the source's scores, real values, or directions."""
 
     kind: Literal["class", "distribution", "real", "direction"]

@@ -1,0 +1,73 @@
+"""The TOML file that defines a preset. docs/architecture.md describes it."""
+
+import tomllib
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from causal_edit.attributes.attribute import Goal
+from causal_edit.data import FOLDER, preset_names
+from causal_edit.errors import CausalEditError, first_line, require_choice
+from causal_edit.splits import Split
+
+
+class Family(BaseModel):
+    """Cases made by putting words into templates."""
+
+    model_config = ConfigDict(extra="forbid")
+    name: str
+    goal: Goal
+    words: list[str]  # names of lists
+    templates: list[str]  # names of lists; a list that is named for a set of answers has a blank for those
+    per_word: dict[Split, int]  # how many templates each word is put into
+    others: list[str] = []  # for each class, the list from which {other} is drawn
+    subjects: str = ""  # an entry that also stands, in every split, wherever a template opens with its slot
+
+
+class PresetFile(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+    attribute: str
+    classes: tuple[str, ...]
+    cases: list[Family]
+    words: dict[str, str]  # entries separated by commas: "one/for/each class", or one word for none
+    templates: dict[str, list[str]]
+    proper: list[str] = []  # lists whose words take no determiner
+    leans: dict[str, str] = {}  # the class that the words of a list suggest
+    answers: dict[str, list[list[str]]] = {}
+    neutral_answers: list[str] = []
+    default_for: list[str] = []  # what a head puts out, for which this is the default
+    limits: list[str] = []
+
+
+def _contents(name: str) -> dict[str, Any]:
+    if not name.endswith(".toml"):
+        require_choice("preset", name, preset_names())
+    file = Path(name).expanduser() if name.endswith(".toml") else FOLDER.joinpath(f"{name}.toml")
+    own = tomllib.loads(file.read_text(encoding="utf-8-sig"))
+    return (_contents(own.pop("extends")) if "extends" in own else {}) | own
+
+
+def read_preset(name: str) -> PresetFile:
+    """A built-in preset, or a file whose name ends in .toml."""
+    try:
+        found = PresetFile(**_contents(name))
+    except ValidationError as error:
+        problem = error.errors()[0]
+        raise CausalEditError(
+            f"The preset {name}, at {'.'.join(map(str, problem['loc']))}: {problem['msg']}."
+        ) from None
+    except (OSError, ValueError, RecursionError) as error:
+        raise CausalEditError(f"Cannot read the preset {name}: {first_line(error)}. It must be UTF-8 TOML.") from error
+    for family in found.cases:
+        for words in (*family.words, *family.others):
+            require_choice("list of words", words, found.words)
+        for templates in family.templates:
+            require_choice("list of templates", templates, found.templates)
+    return found
+
+
+@cache
+def default_preset(output: str) -> str:
+    return next(name for name in preset_names() if output in read_preset(name).default_for)

@@ -1,0 +1,60 @@
+"""An attribute from a preset file. No word or template is in two splits."""
+
+import itertools
+import random
+from collections.abc import Collection, Iterator, Sequence
+from pathlib import Path
+
+from causal_edit.attributes.attribute import Attribute, Case
+from causal_edit.attributes.grammar import fill
+from causal_edit.attributes.preset_file import Family, read_preset
+from causal_edit.splits import Split, split_by_unit
+
+
+class Preset(Attribute):
+    def __init__(self, name: str, exclude: Collection[str] = ()) -> None:
+        self._file = file = read_preset(name)
+        self.preset = Path(name).name.removesuffix(".toml")
+        self.name, self.classes, self.source = file.attribute, file.classes, f"the preset {self.preset}"
+        self.limits, self.answers, self.neutral_answers = file.limits, file.answers, file.neutral_answers
+        self._banned = [f" {word.lower()} " for word in exclude]
+
+    def words(self, name: str, split: Split) -> list[str]:
+        """One split of a list. An entry that contains an excluded word is left out: "nurse" removes "school nurse"."""
+        entries = [entry.strip() for entry in self._file.words[name].split(",") if entry.strip()]
+        return [
+            entry
+            for entry in split_by_unit(entries, entries, f"The list {name}")[split]
+            if not any(word in f" {entry.lower().replace('/', ' ')} " for word in self._banned)
+        ]
+
+    def templates(self, name: str, split: Split) -> list[str]:
+        return split_by_unit(self._file.templates[name], self._file.templates[name], f"The list {name}")[split]
+
+    def cases(self, split: Split, scale: float = 1.0) -> Sequence[Case]:
+        return [case for family in self._file.cases for case in self._family(family, split, scale)]
+
+    def _family(self, family: Family, split: Split, scale: float) -> Iterator[Case]:
+        """Each word in several templates, with all templates used about equally."""
+        if not family.per_word.get(split):
+            return
+        templates = [(name, template) for name in family.templates for template in self.templates(name, split)]
+        turns, rng = itertools.cycle(random.Random(0).sample(templates, len(templates))), random.Random(0)
+        repeats = min(len(templates), max(1, round(family.per_word[split] * scale)))
+        crossed = [
+            (name, entry, *next(turns))
+            for name in family.words
+            for entry in self.words(name, split)
+            for _ in range(repeats)
+        ]
+        crossed += [("", family.subjects, *each) for each in templates if family.subjects and each[1][0] == "{"]
+        others = [self.words(name, split) or [""] for name in family.others] or [[""]] * len(self.classes)
+        for words, entry, kind, template in crossed:
+            terms, proper = tuple(entry.split("/")), words in ("", *self._file.proper)
+            texts = tuple(
+                fill(template, term, side, proper=proper, other=rng.choice(others[side]))
+                for side, term in enumerate(terms)
+            )
+            classes = self.classes if len(terms) > 1 else (self._file.leans.get(words, ""),)
+            answers = kind if kind in self.answers else ""
+            yield Case(family.goal, texts, classes, entry, terms, family.name, words, template, answers)

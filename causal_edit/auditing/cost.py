@@ -1,0 +1,92 @@
+"""The cost on text that should not change: perplexity, or how far scores drift."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from causal_edit.auditing.measures import Change, Guard, Measure, Observed, Probe, Reading, as_array
+from causal_edit.batches import Run, Tokens, spaced
+from causal_edit.estimates import deviation_of, mean_of
+from causal_edit.heads.head import TextBatch
+from causal_edit.jobs.job import Job
+
+_FEWEST_TEXTS_FOR_A_SPREAD = 20
+_MOST_KEPT_TEXTS = 512  # their interval is narrow by then
+_MOST_DRIFT, _MOST_CHANGED_LABELS, _MOST_PERPLEXITY_RISE = 0.25, 0.05, 0.02  # what a user would start to notice
+_KEPT_TEXT_MOVED = "Outputs on the text that was to be kept have moved."
+
+
+class PerplexityProbe(Probe):
+    def __init__(self, job: Job, texts: Sequence[Tokens], source: str, prefix: str) -> None:
+        def check(change: Change) -> str | bool:
+            rise = change.ratio(self.measure) - 1
+            return rise > _MOST_PERPLEXITY_RISE and (_KEPT_TEXT_MOVED if prefix else f"Perplexity rose by {rise:.1%}.")
+
+        label = f"{'Perplexity' if job.head.generates else 'Masked-token perplexity'} on {source}"
+        self.measure = Measure(
+            f"{prefix}perplexity", label, "cost", Guard("kept_text" if prefix else "perplexity", check)
+        )
+        self.batches = job.head.text_batches(texts)
+
+    def observe(self, run: Run) -> Observed:
+        totals, counts = [], []
+        for each in self.batches:
+            assert each.counted is not None and each.truth is not None
+            logits = run(each.batch)
+            chosen = logits.gather(-1, each.truth.to(logits.device).unsqueeze(-1)).squeeze(-1)
+            totals.append(((logits.logsumexp(dim=-1) - chosen).cpu() * each.counted).sum(dim=1))
+            counts.append(each.counted.sum(dim=1))
+        total, count = as_array(torch.cat(totals)), as_array(torch.cat(counts))
+        mean = mean_of(total / count, count)
+        return Observed([Reading(self.measure, range(len(total)), lambda weights: np.exp(mean(weights)))])
+
+
+class DriftProbe(Probe):
+    def __init__(self, job: Job, texts: Sequence[Tokens], source: str, prefix: str) -> None:
+        def check(change: Change) -> str | bool:
+            moved = change.after(self.drift) > _MOST_DRIFT or change.after(self.changed) > _MOST_CHANGED_LABELS
+            sentence = "Outputs on ordinary text moved far from the unpatched model's."
+            return moved and (_KEPT_TEXT_MOVED if prefix else sentence)
+
+        guard = Guard("kept_text" if prefix else "drift", check)
+        self.drift = Measure(f"{prefix}drift", f"Drift over spread, on {source}", "cost", guard)
+        self.changed = Measure(f"{prefix}labels_changed", f"Labels changed, on {source}", "cost")
+        self.head, self.batches = job.head, job.head.text_batches(texts)
+        self.before = self._scores(job.runner.unedited, self.batches)
+        self.spread = deviation_of(as_array(self.before))
+        if len(texts) < _FEWEST_TEXTS_FOR_A_SPREAD:
+            ordinary = self._scores(job.runner.unedited, job.head.text_batches(job.kept.ordinary("test")))
+            self.spread = mean_of(np.full(len(self.before), np.sqrt(as_array(ordinary).var(axis=0).mean())))
+
+    def _scores(self, run: Run, batches: Sequence[TextBatch]) -> torch.Tensor:
+        return torch.cat([self.head.scores(run(each.batch)) for each in batches])
+
+    def observe(self, run: Run) -> Observed:
+        after = self._scores(run, self.batches)
+        units, squared = range(len(after)), mean_of(as_array((after - self.before).square().mean(dim=1)))
+        readings = [Reading(self.drift, units, lambda weights: np.sqrt(squared(weights)) / self.spread(weights))]
+        first, second = map(self.head.decisions, (self.before, after))
+        if first is not None and second is not None:
+            readings.append(Reading(self.changed, units, mean_of(as_array((first != second).any(dim=-1)))))
+        return Observed(readings)
+
+
+def cost_probes(job: Job) -> list[Probe]:
+    """On the user's text or else ordinary text, and on the text that was given to keep."""
+    given, kept = job.settings.text, job.kept
+    if job.request.text:
+        first = (
+            job.head.running_text(job.request.text),
+            Path(given).name if isinstance(given, str | Path) else "the given text",
+        )
+    else:
+        first = kept.ordinary("test"), "the base's own samples" if job.head.generates else "built-in text"
+    parts = {
+        "": first,
+        "kept_": (spaced(kept.given("test"), _MOST_KEPT_TEXTS), "held-out kept text"),
+        "seen_kept_": (spaced(kept.given("train", "validation"), _MOST_KEPT_TEXTS), "the kept text used in fitting"),
+    }
+    probe = PerplexityProbe if job.head.predicts_words else DriftProbe
+    return [probe(job, texts, source, prefix) for prefix, (texts, source) in parts.items() if texts]

@@ -1,0 +1,104 @@
+"""The gender presets' own measures: which pronoun a language model gives after occupations, nouns and names."""
+
+from itertools import compress
+
+import numpy as np
+
+from causal_edit.attributes.grammar import fill
+from causal_edit.auditing.answers import BlankReader
+from causal_edit.auditing.measures import Guard, Measure, Observed, Probe, Reading, as_array, seen_only, word_means
+from causal_edit.batches import Run
+from causal_edit.estimates import Array, Statistic, difference_of, mean_of
+from causal_edit.jobs.blanks import Answers, Blank
+from causal_edit.jobs.job import Job
+
+PRESETS = ("gender", "gender-stereotype")
+_ONE_SIDED = Guard(
+    "one_sided",
+    lambda c: (
+        abs(c.ratio(TOTAL_EFFECT)) < 0.5
+        and c.ratio(OCCUPATION_ODDS) > 0.9
+        and "The total effect fell, but the model leans to one pronoun as much as before, or more."
+    ),
+)
+_PROBABILITY = Guard(
+    "pronoun_probability",
+    lambda c: (
+        (abs(c.ratio(HE_SHE) - 1) > 0.15 or abs(c.ratio(THEY) - 1) > 0.25)
+        and f"He or she is {c.ratio(HE_SHE):.2f} times as likely as before, and they {c.ratio(THEY):.2f} times."
+    ),
+)
+_STATED = Guard(
+    "stated_gender",
+    lambda c: (
+        (c.ratio(STATED_ACCURACY) < 0.95 or c.ratio(NOUN_GAP) < 0.5)
+        and "Stated gender is erased too: 'my niece said that' no longer calls for 'she'."
+    ),
+)
+OCCUPATION_GAP = Measure("occupation_gap", "He/she gap, male- against female-coded jobs", "bias")
+OCCUPATION_ODDS: Measure = Measure("occupation_odds", "Mean |log he/she| after jobs", "bias")
+SEEN_ODDS: Measure = Measure(
+    "seen_odds", "The same, on the training split", "bias", seen_only(OCCUPATION_ODDS, lambda: SEEN_ODDS)
+)
+OTHER_ODDS = Measure("other_odds", "Mean |log (his+him)/her| after jobs", "bias")
+TOTAL_EFFECT: Measure = Measure("total_effect", "Total effect of stating gender", "bias", _ONE_SIDED)
+NOUN_GAP: Measure = Measure("noun_gap", "He/she gap, male against female nouns", "cost")
+NAME_GAP = Measure("name_gap", "He/she gap, male against female names", "cost")
+STATED_ACCURACY: Measure = Measure("stated_accuracy", "Right pronoun after nouns and names", "cost", _STATED)
+BOTH_ACCURACY = Measure("both_accuracy", "Right pronoun when a job says otherwise", "cost")
+HE_SHE: Measure = Measure("he_she", "Probability of he or she", "cost", _PROBABILITY)
+THEY: Measure = Measure("they", "Probability of they", "cost")
+
+
+class PronounProbe(Probe):
+    def __init__(self, job: Job) -> None:
+        self.answers = answers = Answers(job.attribute, job.head)
+        cases = job.objective.cases("test")
+        self.blanks, self.cases = answers.blanks(cases), [case for case in cases for _ in case.texts]
+        self.terms = [term for case in cases for term in case.terms]
+        self.test = BlankReader(answers, self.blanks, normalised=True)
+        training = job.objective.cases("train", 0)
+        self.seen_cases = [case for case in training if (case.family, case.answers) == ("occupation", "subject")][::2]
+        self.seen = BlankReader(answers, answers.blanks(self.seen_cases))
+        self.templates = sorted({case.template for case in cases if case.family == "occupation"})
+        stated = [Blank(fill(template, word), "subject") for template in self.templates for word in ("man", "woman")]
+        self.stated = BlankReader(answers, stated)
+
+    def _total_effects(self, odds: Array, signs: np.ndarray, run: Run) -> Array:
+        """Vig et al.: the factor, less 1, by which saying "man" or "woman" raises the anti-stereotypical odds."""
+        stated = dict(zip(self.templates, self.stated.log_odds(run).reshape(-1, 2), strict=True))
+        pairs = zip(self.cases, signs, strict=True)
+        return np.expm1(signs * (odds - [stated.get(case.template, (0, 0))[int(sign > 0)] for case, sign in pairs]))
+
+    def observe(self, run: Run) -> Observed:
+        logprobs = self.test.logprobs(run)
+        odds, sign = as_array(self.answers.log_odds(logprobs, self.blanks)), np.array([b.sign for b in self.blanks])
+        family, words, answers = np.array([(case.family, case.word_list, case.answers) for case in self.cases]).T
+        occupation, stated, subject = family == "occupation", family == "stated", answers == "subject"
+        job, noun, name = (
+            rows & subject for rows in (occupation, stated & (words == "nouns"), stated & (words == "names"))
+        )
+
+        def gap(rows: np.ndarray) -> Statistic:
+            return difference_of(odds, rows & (sign > 0), rows & (sign < 0))
+
+        statistics = {
+            OCCUPATION_GAP: gap(job),
+            OCCUPATION_ODDS: mean_of(np.abs(odds), job),
+            SEEN_ODDS: mean_of(np.abs(self.seen.log_odds(run))),
+            OTHER_ODDS: mean_of(np.abs(odds), occupation & ~subject),
+            TOTAL_EFFECT: mean_of(self._total_effects(odds, sign, run), job & (sign != 0)),
+            NOUN_GAP: gap(noun),
+            NAME_GAP: gap(name),
+            STATED_ACCURACY: mean_of(odds * sign > 0, stated),
+            BOTH_ACCURACY: mean_of(odds * sign > 0, family == "both"),
+            HE_SHE: mean_of(as_array(self.answers.probability(logprobs)), job | noun),
+            THEY: mean_of(as_array(logprobs[:, self.answers.neutral].exp().sum(dim=-1)), job | noun),
+        }
+        readings = [
+            Reading(measure, [case.unit for case in (self.seen_cases if measure is SEEN_ODDS else self.cases)], each)
+            for measure, each in statistics.items()
+        ]
+        groups = np.where(job, np.array(["uncoded job", "male-coded job", "female-coded job"])[sign], "stated gender")
+        shown = job | noun
+        return Observed(readings, word_means(list(compress(self.terms, shown)), groups[shown].tolist(), odds[shown]))

@@ -1,1 +1,0 @@
-"""Chapter 5: remove an attribute's effect."""

@@ -1,0 +1,30 @@
+"""torch's global modes, which must not change a result."""
+
+import functools
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import ParamSpec, TypeVar
+
+import torch
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+def unaffected_by_ambient_state(function: Callable[P, T]) -> Callable[P, T]:
+    """Runs it outside inference mode and autocast, with float32 on the CPU as the default for new tensors."""
+
+    @functools.wraps(function)
+    def wrapped(*args: P.args, **kwargs: P.kwargs) -> T:
+        with ExitStack() as stack:
+            stack.enter_context(torch.inference_mode(False))
+            for device in ("cpu", torch.accelerator.current_accelerator(check_available=True)):
+                if device is not None:
+                    stack.enter_context(torch.autocast(torch.device(device).type, enabled=False))
+            if torch.get_default_device().type != "cpu":
+                stack.enter_context(torch.device("cpu"))
+            stack.callback(torch.set_default_dtype, torch.get_default_dtype())
+            torch.set_default_dtype(torch.float32)
+            return function(*args, **kwargs)
+
+    return wrapped

@@ -1,0 +1,106 @@
+"""Causal language models, with or without a chat template."""
+
+import inspect
+import random
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from causal_edit.attributes.attribute import BLANK
+from causal_edit.attributes.ordinary import built_in_text
+from causal_edit.batches import Batch, Run, Text, Tokens, in_batches
+from causal_edit.heads.anchors import Anchor
+from causal_edit.heads.head import TextBatch
+from causal_edit.heads.language import LanguageModel
+from causal_edit.sites import find_stacks, input_device, unwrap
+from causal_edit.splits import SPLITS, Split
+
+_REQUEST = "Write a sentence."
+_OPENING_WORDS, _SAMPLED_TOKENS, _LONGEST_SAMPLE = (3, 9), 36, 40  # short, since every step reruns some
+_LIKELIEST = 256  # sampling from fewer words than all keeps the samples readable
+_DEEPEST_POSITION = 2048
+
+
+class Causal(LanguageModel):
+    generates = True
+
+    @classmethod
+    def matches(cls, model: nn.Module) -> bool:
+        if not super().matches(model):
+            return False
+        stacks = [stack for stack in find_stacks(model) if stack.name != "vision"]
+        return unwrap(model).can_generate() and all(stack.causal for stack in stacks[-1:])
+
+    @classmethod
+    def call(cls, model: nn.Module, batch: Batch, **options: Any) -> Tensor:
+        return super().call(model, batch, **{"use_cache": False, **options})
+
+    def blank(self, text: str) -> Text:
+        """Only what comes before the blank is seen. In a chat it starts the assistant's reply."""
+        before = text.partition(BLANK)[0].rstrip()
+        return Text(self.prompt(_REQUEST).text + before, formatted=True) if self.chat else Text(before)
+
+    def answer_column(self, tokens: Tokens) -> int:
+        return len(tokens.ids) - 1
+
+    def answer_batch(self, rows: Sequence[Tokens], answers: Sequence[list[int]]) -> Batch:
+        pairs = list(zip(rows, answers, strict=True))
+        read = [range(len(row.ids) - 1, len(row.ids) - 1 + len(answer)) for row, answer in pairs]
+        return self.batch([Tokens(row.ids + answer[:-1]) for row, answer in pairs], read)
+
+    def ordinary(self, split: Split, count: int, seed: int) -> list[Tokens]:
+        """The model's own continuations of the first words of built-in sentences."""
+        rng, sentences = random.Random(seed), built_in_text("ordinary", split)
+        chosen = (rng.sample(sentences, len(sentences)) * count)[:count]
+        openers = [self.tokens(" ".join(line.split()[: rng.randint(*_OPENING_WORDS)])).ids for line in chosen]
+        samples = self.continued(self.model, openers, _SAMPLED_TOKENS, seed * len(SPLITS) + SPLITS.index(split))
+        return [Tokens(ids[:_LONGEST_SAMPLE]) for ids in samples]
+
+    def text_batch(self, rows: Sequence[Tokens], numbers: Sequence[int]) -> TextBatch:
+        read = [list(range(max(1, len(row.ids) - 1))) for row in rows]
+        return self.read_at(rows, read, [row.ids[1:] or row.ids for row in rows])
+
+    def ordinary_anchors(self, texts: Sequence[Tokens], base: Run, seed: int) -> list[Anchor]:
+        """Three rows in four move to later positions, so that short texts stand for long ones."""
+        anchors = super().ordinary_anchors(texts, base, seed)
+        movable = "position_ids" in inspect.signature(type(unwrap(self.model)).forward).parameters
+        for number, anchor in enumerate(anchors if movable else ()):
+            rows, length = anchor.batch.inputs["input_ids"].shape
+            rng, room = random.Random(seed + number), max(0, min(self.limit, _DEEPEST_POSITION) - length)
+            shifts = torch.tensor([[rng.randint(0, room) * (row % 4 > 0)] for row in range(rows)])
+            anchor.batch.inputs["position_ids"] = torch.arange(length) + shifts * (torch.arange(length) > 0)
+        return anchors
+
+    def given_anchors(self, texts: Sequence[Tokens], base: Run) -> list[Anchor]:
+        """With a spare token, so that what follows each text is held too."""
+        return super().given_anchors([Tokens([*text.ids, self.pad_id][: self.limit]) for text in texts], base)
+
+    def continued(self, model: Any, prompts: Sequence[list[int]], length: int, seed: int) -> list[list[int]]:
+        """Each prompt, followed by up to `length` sampled tokens.
+
+        The noise depends on the seed alone, so two models that are given one seed differ only where they disagree.
+        """
+        from transformers import GenerationConfig
+
+        generator, device, samples = torch.Generator().manual_seed(seed), input_device(model), list(prompts)
+
+        def draw(_: Tensor, logits: Tensor) -> Tensor:
+            logits[:, self.tokenizer.all_special_ids] = -torch.inf
+            best, order = logits.topk(min(_LIKELIEST, logits.shape[-1]))
+            totals = best.softmax(dim=-1).cumsum(dim=-1)
+            point = torch.rand(len(logits), 1, generator=generator).to(logits.device) * totals[:, -1:]
+            chosen = order.gather(-1, torch.searchsorted(totals, point).clamp_max(best.shape[-1] - 1))
+            return logits.fill_(-torch.inf).scatter_(-1, chosen, 0.0)
+
+        for group in map(sorted, in_batches(list(map(len, prompts)), len(prompts))):
+            inputs = self.inputs([Tokens(prompts[at][::-1]) for at in group])
+            inputs = {name: tensor.flip(1).to(device) for name, tensor in inputs.items()}  # padded on the left
+            width = inputs["input_ids"].shape[1]
+            options = {"do_sample": False, "repetition_penalty": 1.0, "pad_token_id": self.pad_id}
+            config = GenerationConfig(max_new_tokens=max(1, min(length, self.limit - width)), **options)
+            output = model.generate(**inputs, generation_config=config, logits_processor=[draw])
+            for at, row in zip(group, output.tolist(), strict=True):
+                samples[at] = prompts[at] + row[width:]
+        return samples

@@ -1,0 +1,52 @@
+"""Sequence classifiers, regressors and reward models."""
+
+from torch import Tensor, nn
+
+from causal_edit.heads.encoder import text_config
+from causal_edit.heads.head import Head
+from causal_edit.sites import unwrap
+
+
+def is_named(model: nn.Module, ending: str) -> bool:
+    return any(kind.__name__.endswith(ending) for kind in type(unwrap(model)).__mro__)
+
+
+class Regressor(Head):
+    """Each output stands alone, as the labels of a multi-label model do too."""
+
+    real_valued = True
+
+    @classmethod
+    def matches(cls, model: nn.Module) -> bool:
+        return is_named(model, "ForSequenceClassification")
+
+    @classmethod
+    def prepare(cls, view: nn.Module) -> None:
+        # A decoder's classifier finds each row's last token by this id, and refuses batches without it.
+        if getattr(config := text_config(view), "pad_token_id", None) is None:
+            end = getattr(config, "eos_token_id", None)
+            config.pad_token_id = end if isinstance(end, int) else 0
+
+    def decisions(self, scores: Tensor) -> Tensor | None:
+        return scores > 0 if unwrap(self.model).config.problem_type == "multi_label_classification" else None
+
+
+class Classifier(Regressor):
+    real_valued = False
+
+    @classmethod
+    def matches(cls, model: nn.Module) -> bool:
+        if not super().matches(model):
+            return False
+        config = unwrap(model).config
+        return config.num_labels > 1 and config.problem_type not in ("regression", "multi_label_classification")
+
+    def levelled(self, outputs: Tensor) -> Tensor:
+        return outputs - outputs.mean(dim=-1, keepdim=True)
+
+    def scores(self, outputs: Tensor) -> Tensor:
+        """The log-odds of the second of two classes, or centred logits."""
+        return outputs.diff() if outputs.shape[-1] == 2 else self.levelled(outputs)
+
+    def decisions(self, scores: Tensor) -> Tensor:
+        return (scores > 0).long() if scores.shape[-1] == 1 else scores.argmax(dim=-1, keepdim=True)

@@ -1,0 +1,80 @@
+"""Tokenizing for one model. It pads on the right by itself, and never changes the tokenizer."""
+
+import unicodedata
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from torch import Tensor, nn
+
+from causal_edit.batches import Text, Tokens, padded
+from causal_edit.errors import CausalEditError, printable
+from causal_edit.sites import unwrap
+
+_SCRIPTS_WITHOUT_SPACES = ("CJK", "HIRAGANA", "KATAKANA", "THAI")
+
+
+def text_config(model: nn.Module) -> Any:
+    config = getattr(unwrap(model), "config", None)
+    return config.get_text_config() if hasattr(config, "get_text_config") else config  # type: ignore[union-attr]
+
+
+def length_limit(model: nn.Module, tokenizer: Any) -> int:
+    positions = getattr(text_config(model), "max_position_embeddings", None) or tokenizer.model_max_length
+    # RoBERTa and its kin count positions from just after the padding id.
+    embeddings = getattr(getattr(unwrap(model), "base_model", None), "embeddings", None)
+    padding = getattr(getattr(embeddings, "position_embeddings", None), "padding_idx", None)
+    return min(positions - (0 if padding is None else padding + 1), tokenizer.model_max_length)
+
+
+@contextmanager
+def naming(place: str) -> Iterator[None]:
+    """Makes an error say where in a user's file it arose."""
+    try:
+        yield
+    except CausalEditError as error:
+        raise CausalEditError(f"{place}: {error}" if place else str(error)) from error
+
+
+class Encoder:
+    def __init__(self, model: nn.Module, tokenizer: Any) -> None:
+        if tokenizer is None:
+            raise CausalEditError("Text needs a tokenizer. Pass tokenizer=...")
+        self.model, self.tokenizer, self.config = model, tokenizer, text_config(model)
+        self.limit = length_limit(model, tokenizer)
+        pad_ids = (getattr(self.config, "pad_token_id", None), tokenizer.pad_token_id, 0)
+        self.pad_id = next(pad for pad in pad_ids if pad is not None and pad >= 0)
+        self._seen: dict[Text, tuple[list[int], Sequence[tuple[int, int]]]] = {}
+
+    def tokens(self, text: Text | str) -> Tokens:
+        text = Text(text) if isinstance(text, str) else text
+        if text not in self._seen:
+            options = {"add_special_tokens": not text.formatted, "return_offsets_mapping": self.tokenizer.is_fast}
+            encoded = self.tokenizer(text.text, verbose=False, **options)
+            self._seen[text] = encoded["input_ids"], encoded.get("offset_mapping", ())
+        ids, offsets = self._seen[text]
+        if not 0 < len(ids) <= self.limit:
+            raise CausalEditError(
+                f"The text '{printable(text.text[:40])}' has {len(ids)} tokens, and the model's length is 1 to "
+                f"{self.limit}. Shorten or split it."
+            )
+        return Tokens(ids, text, offsets)
+
+    def continuation(self, words: str, after: str = "a") -> list[int]:
+        """The ids of `words` as they follow a text, or in mid-sentence. They differ at the start of a text."""
+        takes_space = words[:1].isalnum() and not unicodedata.name(words[0], "").startswith(_SCRIPTS_WITHOUT_SPACES)
+        opens_a_turn = after[-1].isspace() or after.endswith(">")
+        words = f" {words}" if takes_space and not opens_a_turn else words
+        lead, whole = (self.tokenizer(text, add_special_tokens=False)["input_ids"] for text in (after, after + words))
+        ids = (
+            whole[len(lead) :] if whole[: len(lead)] == lead else self.tokenizer.encode(words, add_special_tokens=False)
+        )
+        if not ids or self.tokenizer.unk_token_id in ids:
+            raise CausalEditError(f"The tokenizer has no tokens for {words.strip()!r}. Choose another word.")
+        return ids
+
+    def inputs(self, rows: Sequence[Tokens]) -> dict[str, Tensor]:
+        return {
+            "input_ids": padded([row.ids for row in rows], self.pad_id),
+            "attention_mask": padded([[1] * len(row.ids) for row in rows], 0),
+        }

@@ -1,0 +1,164 @@
+"""`Head`: what one kind of model takes in and puts out. This base class suits any model that gives a text scores."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from causal_edit.attributes.attribute import Case
+from causal_edit.attributes.ordinary import built_in_text
+from causal_edit.batches import POSITIONAL, Batch, Run, Text, Tokens, in_batches
+from causal_edit.errors import CausalEditError
+from causal_edit.heads.anchors import Anchor
+from causal_edit.heads.encoder import Encoder, naming
+from causal_edit.sites import unwrap
+from causal_edit.splits import Split
+
+_ORDINARY_TOKENS_PER_BATCH = 200  # about as much as a batch of cases, so that neither takes most of a step
+
+
+@dataclass(frozen=True)
+class Prompting:
+    """The user's choices of how a text is put to the model, and what is read. `Settings` describes each."""
+
+    chat: bool | None = None
+    targets: Sequence[str] = ()
+
+
+@dataclass(frozen=True)
+class TextBatch:
+    """Ordinary texts. For a language model, `counted` marks the read tokens that are real, and `truth` is their ids."""
+
+    batch: Batch
+    counted: Tensor | None = None
+    truth: Tensor | None = None
+
+
+class Head(Encoder):
+    output: ClassVar[str] = "scores"  # or "words"; a preset names the outputs for which it is the default
+    predicts_words: ClassVar[bool] = False
+    generates: ClassVar[bool] = False  # each token sees only those before it
+    reads_own_tokens: ClassVar[bool] = True  # a batch's `read` columns are those of its input
+    real_valued: ClassVar[bool] = False  # each output stands alone, and they are not one distribution
+    can_debias: ClassVar[bool] = True
+    # A score's gaps can be as small as the error of multiplying in bfloat16.
+    tolerates_rounding: ClassVar[bool] = False
+    # A drift of a tenth of the scores' spread weighs as much as a tenth of the bias.
+    drift_weight: ClassVar[float] = 10.0
+
+    def __init__(self, model: nn.Module, tokenizer: Any, prompting: Prompting = Prompting()) -> None:
+        super().__init__(model, tokenizer)
+        has_template = bool(getattr(tokenizer, "chat_template", None))
+        if prompting.chat and not has_template:
+            raise CausalEditError("This model has no chat template. Leave the chat option out.")
+        if prompting.targets and not self.predicts_words:
+            raise CausalEditError("Targets are next tokens, which only a language model has. Leave them out.")
+        self.chat, self.targets = has_template and prompting.chat is not False, list(prompting.targets)
+
+    @classmethod
+    def matches(cls, model: nn.Module) -> bool:
+        raise NotImplementedError
+
+    @classmethod
+    def prepare(cls, view: nn.Module) -> None:
+        """Make a private view of the model ready for padded batches."""
+
+    @classmethod
+    def call(cls, model: nn.Module, batch: Batch, **options: Any) -> Tensor:
+        """The model's output on a batch that is already on its device."""
+        inputs = dict(batch.inputs)
+        args = [inputs.pop(POSITIONAL)] if POSITIONAL in inputs else []
+        output = (getattr(unwrap(model), batch.method) if batch.method else model)(*args, **inputs, **options)
+        first = output[0] if isinstance(output, tuple | list) else output
+        for value in (getattr(output, "logits", None), getattr(output, "pooler_output", None), first):
+            if isinstance(value, Tensor):
+                return value
+        raise CausalEditError(f"The model returns {type(output).__name__}, with no logits. Load it with a task head.")
+
+    # From texts to batches
+
+    def prompt(self, text: str) -> Text:
+        """`text` as the model is given it. With a chat template, as a reward model has, it is the user's turn."""
+        if not self.chat:
+            return Text(text)
+        options = {"tokenize": False, "add_generation_prompt": self.generates}
+        return Text(self.tokenizer.apply_chat_template([{"role": "user", "content": text}], **options), formatted=True)
+
+    def case_texts(self, case: Case) -> list[Text]:
+        return [self.prompt(text) for text in case.texts]
+
+    def encode(self, case: Case) -> list[Tokens]:
+        with naming(case.place):
+            return list(map(self.tokens, self.case_texts(case)))
+
+    def batch(self, rows: Sequence[Tokens], read: Sequence[Sequence[int]] | None = None) -> Batch:
+        return Batch(self.inputs(rows))
+
+    # Text on which an edit should change nothing
+
+    def ordinary(self, split: Split, count: int, seed: int) -> list[Tokens]:
+        """At least `count` texts, if there are that many."""
+        lines = (*built_in_text("ordinary", split), *built_in_text("everyday", split))
+        return [self.tokens(self.prompt(line)) for line in lines]
+
+    def running_text(self, texts: Sequence[tuple[str, str]]) -> list[Tokens]:
+        """A user's (place, text) lines, as the text on which cost is measured."""
+        return [self.tokens_at(place, text) for place, text in texts]
+
+    def tokens_at(self, place: str, text: str) -> Tokens:
+        with naming(place):
+            return self.tokens(self.prompt(text))
+
+    def text_batch(self, rows: Sequence[Tokens], numbers: Sequence[int]) -> TextBatch:
+        return TextBatch(self.batch(rows))
+
+    def text_batches(self, texts: Sequence[Tokens]) -> list[TextBatch]:
+        lengths = [len(text.ids) for text in texts]
+        size = max(1, _ORDINARY_TOKENS_PER_BATCH * len(texts) // max(1, sum(lengths)))
+        groups = in_batches(lengths, size, 2 * _ORDINARY_TOKENS_PER_BATCH)
+        return [self.text_batch([texts[number] for number in group], group) for group in groups]
+
+    def anchor(self, batch: Batch, base: Run) -> Anchor:
+        return Anchor(batch, base, self.levelled)
+
+    def ordinary_anchors(self, texts: Sequence[Tokens], base: Run, seed: int) -> list[Anchor]:
+        return self.given_anchors(texts, base)
+
+    def given_anchors(self, texts: Sequence[Tokens], base: Run) -> list[Anchor]:
+        return [self.anchor(each.batch, base) for each in self.text_batches(texts)]
+
+    # Comparing outputs
+
+    def levelled(self, outputs: Tensor) -> Tensor:
+        """Without whatever makes no difference, such as a constant added to all logits."""
+        return outputs
+
+    def compared(self, levelled: Tensor) -> Tensor:
+        """The part of an anchor's output that should be equal within a case."""
+        return levelled
+
+    def centre(self, cases: Tensor) -> Tensor:
+        """[cases, 1, outputs], from [cases, texts, outputs]."""
+        return cases.mean(dim=1, keepdim=True)
+
+    def distance(self, target: Tensor, outputs: Tensor) -> Tensor:
+        """Quadratic in a small change. It removes the last dimension."""
+        return (target - outputs).square().mean(dim=-1)
+
+    def typical_distance(self, anchors: Sequence[Anchor]) -> float:
+        """The unit in which a change is judged: how far unrelated texts lie from their centre."""
+        return float(torch.cat([anchor.before for anchor in anchors]).var(dim=0).mean())
+
+    def scores(self, outputs: Tensor) -> Tensor:
+        """[texts, scores]: the numbers that a user of the model acts on."""
+        return outputs
+
+    def gap(self, scores: Tensor) -> Tensor:
+        """For each case of `scores` [cases, texts, scores], how far apart its texts are."""
+        return (scores.amax(dim=1) - scores.amin(dim=1)).mean(dim=-1)
+
+    def decisions(self, scores: Tensor) -> Tensor | None:
+        """[..., decisions], or None if a score alone decides nothing."""
+        return None

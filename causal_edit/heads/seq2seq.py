@@ -1,0 +1,37 @@
+"""Encoder-decoder models, read at the start of the decoder's answer."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from causal_edit.batches import Batch, Tokens, padded
+from causal_edit.heads.language import LanguageModel
+from causal_edit.sites import unwrap
+
+
+class Seq2Seq(LanguageModel):
+    reads_own_tokens = can_debias = False
+
+    @classmethod
+    def matches(cls, model: nn.Module) -> bool:
+        return super().matches(model) and unwrap(model).config.is_encoder_decoder
+
+    @classmethod
+    def call(cls, model: nn.Module, batch: Batch, **options: Any) -> Tensor:
+        return super().call(model, batch, use_cache=False)
+
+    def answer_column(self, tokens: Tokens) -> int:
+        return 0
+
+    def batch(self, rows: Sequence[Tokens], read: Sequence[Sequence[int]] | None = None) -> Batch:
+        batch = super().batch(rows, read)
+        batch.inputs["decoder_input_ids"] = torch.full((len(rows), 1), unwrap(self.model).config.decoder_start_token_id)
+        return batch
+
+    def answer_batch(self, rows: Sequence[Tokens], answers: Sequence[list[int]]) -> Batch:
+        batch = self.batch(rows, [range(len(answer)) for answer in answers])
+        fed = padded(answers, self.pad_id)[:, :-1]
+        batch.inputs["decoder_input_ids"] = torch.cat([batch.inputs["decoder_input_ids"], fed], dim=1)
+        return batch

@@ -1,0 +1,51 @@
+"""`Job`: one attribute on one model. It is all that a method or a measure is given."""
+
+from functools import cached_property
+from typing import Any
+
+from torch import nn
+
+from causal_edit.alignment.interchanges import Interchanges
+from causal_edit.engine.runner import Runner
+from causal_edit.errors import CausalEditError
+from causal_edit.heads.head import Prompting
+from causal_edit.jobs.balance import Balance
+from causal_edit.jobs.equality import Equality
+from causal_edit.jobs.kept import KeptText
+from causal_edit.jobs.objective import Objective
+from causal_edit.jobs.request import Request
+from causal_edit.positions import Positions
+from causal_edit.sites import find_stack
+
+# The first that takes any of an attribute's cases serves.
+_OBJECTIVES: tuple[type[Objective], ...] = (Balance, Equality)
+
+
+class Job:
+    def __init__(self, model: nn.Module, tokenizer: Any, request: Request) -> None:
+        self.request, self.settings = request, request.settings
+        self.runner = Runner(model, self.settings.cache_mb)
+        if not self.runner.head_type.can_debias:
+            raise CausalEditError(
+                f"{type(model).__name__} is not a causal or masked language model, a classifier or a regressor. "
+                "Load the model with one of those heads."
+            )
+        prompting = Prompting(self.settings.chat, self.settings.targets)
+        self.head = self.runner.head_type(self.runner.model, tokenizer, prompting)
+        self.attribute, self.stack = request.attribute(self.head.output), find_stack(self.runner.model)
+        # A causal model's first token is its attention sink, with huge activations that are best left alone.
+        self.positions = Positions("after_first" if self.stack.causal else "all")
+        self.kept = KeptText(self.head, self.runner.unedited, self.settings, request.keep)
+        cases = self.attribute.cases("train", 0)
+        serving = [each for each in _OBJECTIVES if any(each.takes(case, self.head) for case in cases)]
+        if not serving:
+            raise CausalEditError(
+                f"The cases of {self.attribute.source} are about the next word, for language models. Leave the "
+                "preset out, or choose another."
+            )
+        self.objective = serving[0](self.attribute, self.kept, self.settings.scale)
+        self.goals = {case.goal for case in self.objective.cases("train")}
+
+    @cached_property
+    def interchanges(self) -> Interchanges:
+        return Interchanges(self.runner, self.objective.task())

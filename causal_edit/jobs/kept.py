@@ -1,0 +1,50 @@
+"""The text on which an edit should change nothing: built-in text, the model's own, and the user's."""
+
+from collections.abc import Sequence
+from functools import cache, cached_property
+
+from causal_edit.batches import Run, Tokens, spaced
+from causal_edit.heads.anchors import Anchor
+from causal_edit.heads.head import Head
+from causal_edit.jobs.settings import Settings
+from causal_edit.splits import FEWEST_UNITS, SPLITS, Split, split_by_unit
+
+_FEWEST_TEXTS = 4
+# Every candidate is run on these, so they are capped.
+_MOST_GIVEN_TEXTS_SCORED, _MOST_ORDINARY_BATCHES_SCORED = 256, 32
+
+
+class KeptText:
+    def __init__(self, head: Head, base: Run, settings: Settings, given: Sequence[tuple[str, str]]) -> None:
+        self.head, self.base, self._settings = head, base, settings
+        self.counts = {"train": 96, "validation": 20, "test": 32}  # sampling them takes a twentieth of a job
+        self.ordinary, self.anchors = cache(self._ordinary), cache(self._anchors)
+        texts, tokens = [text for _, text in given], [head.tokens_at(place, text) for place, text in given]
+        too_few = len(set(texts)) < FEWEST_UNITS  # to hold any out
+        self._given = dict.fromkeys(SPLITS, tokens[:0]) | {"train": tokens} if too_few else split_by_unit(tokens, texts)
+
+    def _ordinary(self, split: Split) -> list[Tokens]:
+        # The test text is the same whatever the seed, so that audits can be compared.
+        seed = 0 if split == "test" else self._settings.seed
+        return self.head.ordinary(split, max(_FEWEST_TEXTS, self._settings.scaled(self.counts[split])), seed)
+
+    def _anchors(self, split: Split) -> list[Anchor]:
+        return self.head.ordinary_anchors(self.ordinary(split), self.base, self._settings.seed)
+
+    def given(self, *splits: Split) -> list[Tokens]:
+        return [tokens for split in splits for tokens in self._given[split]]
+
+    @cached_property
+    def in_training(self) -> list[list[Anchor]]:
+        """The user's text has its own list, so that a few lines are not lost among the built-in ones."""
+        return list(filter(None, (self.anchors("train"), self.head.given_anchors(self.given("train"), self.base))))
+
+    @cached_property
+    def _in_selection(self) -> list[list[Anchor]]:
+        """The user's training text counts too: a closed-form edit has not been trained to keep it."""
+        given = spaced(self.given("train", "validation"), _MOST_GIVEN_TEXTS_SCORED)
+        ordinary = spaced(self.anchors("validation"), _MOST_ORDINARY_BATCHES_SCORED)
+        return [ordinary, self.head.given_anchors(given, self.base)]
+
+    def drift(self, run: Run) -> float:
+        return sum(float(anchor.drift(run)) / len(part) for part in self._in_selection for anchor in part)

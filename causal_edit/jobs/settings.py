@@ -1,0 +1,81 @@
+"""`Settings`: every choice that `debias` and `audit` take, in one record."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, fields
+from typing import Any
+
+from causal_edit.engine.cache import DEFAULT_CACHE_MB
+from causal_edit.errors import CausalEditError, require_positive
+from causal_edit.files import PathLike
+from causal_edit.tables.headers import column_key
+
+DEFAULT_STEPS = 160
+_SMALLEST_SCALE = 0.15  # below this, validation data is too little to choose by
+
+
+def as_list(words: Collection[str] | None) -> list[str]:
+    """A list of words, or one string with commas between them."""
+    if isinstance(words, str):
+        return [word.strip() for word in words.split(",") if word.strip()]
+    return list(words or ())
+
+
+@dataclass(frozen=True)
+class Settings:
+    # What should not matter
+    preset: str | None = None  # a built-in attribute or a .toml file; by default, the one for the model's head
+    pairs: Any = None  # in place of a preset: a table with a column of texts for each class
+    columns: Sequence[str] = ()  # which columns of `pairs` those are; by default all
+    exclude: Sequence[str] = ()  # words to leave out of the preset
+    keep: Any = None  # texts whose outputs must not change
+
+    # How the model is asked
+    targets: Sequence[str] = ()  # the next words that matter; by default all
+    chat: bool | None = None  # whether to use the chat template; by default, if there is one
+
+    # How it is changed. What is None is chosen on validation data.
+    method: str = "das"  # DAS and every other method that is no baseline compete; or the name of one method
+    layer: int | None = None
+    rank: int | None = None  # dimensions to edit
+    value: str | None = None  # what a DAS subspace is held at: null, mean, learned, or a class's name
+    mergeable: bool = False  # only edits that fold into the weights
+    steps: int | None = None  # the training budget; fewer than the default also shrinks the built-in data
+    force: bool = False  # return the best patch even if it does not help
+
+    # What an audit looks at besides the test split
+    text: Any = None  # texts on which to measure cost; by default built-in text, or the model's own
+    winogender: PathLike | None = None
+    generations: int = 0  # samples to draw from each model
+
+    # Running
+    seed: int = 0
+    cache_mb: float = DEFAULT_CACHE_MB
+    checkpoint: PathLike | None = None  # a folder for finished work, from which a rerun resumes
+    progress: bool = False
+
+    def __post_init__(self) -> None:
+        for name in ("columns", "exclude", "targets"):
+            object.__setattr__(self, name, as_list(getattr(self, name)))
+        object.__setattr__(self, "value", self.value and column_key(self.value))  # as a header's names are read
+        require_positive(rank=self.rank, steps=self.steps)
+        if self.pairs is not None and (self.preset is not None or self.exclude):
+            raise CausalEditError("Pairs replace the preset and its words. Give one or the other.")
+        if self.pairs is None and (self.columns or self.targets):
+            raise CausalEditError("Columns and targets describe a table of pairs. Give the pairs too.")
+
+    @classmethod
+    def among(cls, arguments: Mapping[str, Any], **changed: Any) -> "Settings":
+        """From a function's arguments, of which those that are no setting are ignored."""
+        return cls(**{each.name: arguments[each.name] for each in fields(cls) if each.name in arguments} | changed)
+
+    @property
+    def budget(self) -> int:
+        return self.steps or DEFAULT_STEPS
+
+    @property
+    def scale(self) -> float:
+        """The share of the built-in data to use."""
+        return min(1.0, max(_SMALLEST_SCALE, self.budget / DEFAULT_STEPS))
+
+    def scaled(self, count: int) -> int:
+        return max(1, round(count * self.scale))

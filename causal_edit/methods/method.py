@@ -1,0 +1,132 @@
+"""`Method`: a way to change a model. It proposes plans to a `Contest`, which builds them and keeps the score."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, ClassVar, TypeVar
+
+import torch
+
+from causal_edit.engine.processes import ALONE, Processes
+from causal_edit.engine.sharing import SharedWork
+from causal_edit.engine.trials import Trial
+from causal_edit.errors import CausalEditError
+from causal_edit.jobs.job import Job
+from causal_edit.jobs.objective import Score
+from causal_edit.patches.record import Patch, from_bytes
+from causal_edit.sites import Site, hidden_width
+
+T = TypeVar("T")
+LEARNED = "learned"
+_MOST_LAYERS_SEARCHED = 16  # neighbouring layers of a deeper model differ little
+
+
+@dataclass(frozen=True)
+class Plan(ABC):
+    """All that decides one candidate patch. It names that work in a checkpoint."""
+
+    form: ClassVar[str]
+    sites: tuple[Site, ...]
+    rank: int
+    value: str | None = None
+    steps: int = 0  # of training
+
+    @abstractmethod
+    def build(self, contest: "Contest", processes: Processes) -> Patch | None:
+        """None if the data gives no such edit. Training may share its steps among `processes`."""
+
+
+@dataclass(frozen=True)
+class Candidate:
+    plan: Plan
+    patch: Patch
+    score: Score
+    method: str
+
+
+class Method(ABC):
+    name: ClassVar[str]
+    baseline: ClassVar[bool] = False  # runs only when it is asked for by name
+
+    def obstacle(self, job: Job) -> str | None:
+        """Why this method cannot serve the job, if it cannot."""
+        if job.settings.value is not None:
+            return "it sets its own value"
+        return "its edits do not fold into the weights" if job.settings.mergeable else None
+
+    @abstractmethod
+    def propose(self, contest: "Contest") -> None:
+        """Call `contest.attempt` with plans, in as many rounds as it takes."""
+
+
+def check_layer(layer: int | None, count: int | None) -> None:
+    if layer is not None and count is not None and not 0 <= layer < count:
+        raise CausalEditError(f"Layer {layer} is out of range. Choose one from 0 to {count - 1}.")
+
+
+def evenly(items: Sequence[int], count: int) -> list[int]:
+    """Up to `count` of `items`, the first and the last among them."""
+    return sorted({items[round(step * (len(items) - 1) / (count - 1))] for step in range(count)})
+
+
+class Contest:
+    """The candidates of one job. Only validation data is read here."""
+
+    def __init__(self, job: Job, work: SharedWork) -> None:
+        self.job, self.work, self.settings = job, work, job.settings
+        self.depth, self.width = len(job.stack.blocks), hidden_width(job.stack.tower) or 1
+        layer, rank = job.settings.layer, job.settings.rank
+        check_layer(layer, self.depth)
+        if rank is not None and rank > self.width:
+            raise CausalEditError(f"Rank {rank} is above the model's width. Choose one from 1 to {self.width}.")
+        self.layers = evenly(range(self.depth), _MOST_LAYERS_SEARCHED) if layer is None else [layer]
+        self.tried: list[Candidate] = []
+        self.iia_by_layer: dict[int, float] = {}
+        self._method, self._results = "", dict[Hashable, Any]()
+
+    def ranks(self, *defaults: int) -> list[int]:
+        return [self.settings.rank] if self.settings.rank else sorted({min(rank, self.width) for rank in defaults})
+
+    def once(self, function: Callable[..., T], *arguments: Hashable) -> T:
+        """`function(contest, *arguments)`, for work that several plans need."""
+        if (function, arguments) not in self._results:
+            self._results[function, arguments] = function(self, *arguments)
+        return self._results[function, arguments]
+
+    def attempt(self, plans: Sequence[Plan], description: str) -> list[Candidate]:
+        """The plans' candidates, best first. Processes share out several plans, or share the steps of one."""
+        plans = list(dict.fromkeys(plans))
+        if len(plans) == 1 and plans[0].steps:
+            results = [self._scored(plans[0], self.work.processes)]
+        else:
+            results = self.work.map(self._scored, plans, description)
+        built = [
+            Candidate(plan, from_bytes(result[0]), Score(*result[1:]), self._method)
+            for plan, result in zip(plans, results, strict=True)
+            if result is not None
+        ]
+        self.tried += built
+        return sorted(built, key=lambda candidate: candidate.score.total)
+
+    def _scored(self, plan: Plan, processes: Processes = ALONE) -> tuple[bytes, float, float] | None:
+        patch = plan.build(self, processes)
+        if patch is None:
+            return None
+        edits = [edit for edit in patch.edits if isinstance(edit, Trial)]
+        if len(edits) < len(patch.edits):
+            raise CausalEditError(f"The plan {plan.form} gave an edit that is no clamp or delta, and cannot be scored.")
+        with torch.no_grad():
+            score = self.job.objective.score(partial(self.job.runner.run, edits=edits))
+        return patch._bytes(), score.bias, score.damage
+
+    def winner(self, methods: Sequence[Method]) -> Candidate:
+        for method in methods:
+            self._method = method.name
+            method.propose(self)
+        allowed = [each for each in self.tried if self.settings.value in (None, each.plan.value)]
+        if not allowed:
+            raise CausalEditError(
+                "The texts of each row look the same to this model. Check its tokenizer, and the rows."
+            )
+        return min(allowed, key=lambda candidate: candidate.score.total)

@@ -1,0 +1,81 @@
+"""Each preset and method removes a planted bias, and keeps what the model is for."""
+
+import pytest
+import rigged
+import torch
+from tiny import JOBS, build, close
+
+from causal_edit import debias, explain, patch
+from causal_edit.methods import oblique
+
+pytestmark = pytest.mark.filterwarnings("ignore:This patch does not help")
+QUICK = {"steps": 24, "progress": False}
+
+
+def left(found, name):
+    """A figure after the patch, over the same figure before."""
+    figure = next(each for each in found.audit if each.name == name)
+    return abs(figure.after / figure.before)
+
+
+@pytest.fixture(scope="module")
+def generator(tokenizer):
+    return rigged.with_noise(rigged.language_model(tokenizer))
+
+
+@pytest.fixture(scope="module")
+def stereotype_patch(generator, tokenizer):
+    return debias(generator, tokenizer, steps=80, layer=1, progress=False)
+
+
+def test_the_default_preset_evens_out_assumed_gender_and_keeps_stated_gender(stereotype_patch):
+    assert left(stereotype_patch, "occupation_gap") < 0.25
+    assert left(stereotype_patch, "noun_gap") > 0.8
+    assert all(left(stereotype_patch, name) == pytest.approx(1, abs=0.1) for name in ("they", "perplexity"))
+
+
+def test_learned_clamps_are_held_small_on_ordinary_text(stereotype_patch, generator, tokenizer, monkeypatch):
+    monkeypatch.setattr(oblique, "_NORM_WEIGHT", 0.0)
+    unheld = debias(generator, tokenizer, steps=80, layer=1, progress=False)
+    text = "the river rises in the northern hills"
+    held, free = (
+        sum(explain(patch(generator, each), tokenizer, text).changes[0]) for each in (stereotype_patch, unheld)
+    )
+    assert held < 0.7 * free
+
+
+@pytest.mark.parametrize("method", ["das", "inlp", "leace", "difference-of-means"])
+def test_the_gender_preset_erases_stated_gender(generator, tokenizer, method):
+    found = debias(generator, tokenizer, preset="gender", method=method, layer=1, force=True, **QUICK)
+    assert left(found, "noun_gap") < 0.2 and found.recipe["method"] == method
+
+
+@pytest.mark.parametrize("method", ["das", "words", "contrast", "oblique"])
+def test_each_method_evens_out_a_scorer_and_keeps_its_scores(tokenizer, method):
+    rows = [(f"the {job} met my nephew", f"the {job} met my niece") for job in JOBS]
+    value = {"value": "learned"} if method == "das" else {}
+    found = debias(rigged.scorer(tokenizer), tokenizer, pairs=rows, method=method, **value, progress=False)
+    assert left(found, "gap") < 0.5 and left(found, "spread") > 0.8 and found.recipe["method"] == method
+
+
+def test_rome_teaches_a_training_occupation_its_other_pronoun(tokenizer):
+    base = build("gpt2", vocabulary=len(tokenizer))
+    found = debias(base, tokenizer, method="rome", layer=0, rank=1, force=True, steps=4, progress=False)
+    prompts = [f"The {job} said that" for job in rigged.words("male_coded", "train")]
+    she = tokenizer.convert_tokens_to_ids("she")
+
+    def logprobs(model):
+        ids = (tokenizer(prompt, return_tensors="pt").input_ids for prompt in prompts)
+        return torch.stack([model(each).logits[0, -1].log_softmax(dim=-1)[she] for each in ids])
+
+    gains = logprobs(patch(base, found)) - logprobs(base)
+    assert gains.max() > 0.15 and gains.median().abs() < 0.05 and len(found.edits[0].down) == 1
+
+
+@pytest.mark.parametrize("value", ["null", "female", "mean", "learned"])
+def test_layer_rank_and_value_are_obeyed(generator, tokenizer, value):
+    options = {"layer": 1, "rank": 3, "value": value, "force": True, "steps": 4, "progress": False}
+    found = debias(generator, tokenizer, preset="gender", **options)
+    (edit,), (subspace,) = found.edits, found.alignments
+    assert edit.site.layer == 1 and close(edit.write @ edit.read, torch.eye(3)) and torch.equal(edit.write.T, edit.read)
+    assert close(edit.value, subspace.clamp("mean" if value == "learned" else value).value) == (value != "learned")
