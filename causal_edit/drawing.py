@@ -4,11 +4,25 @@ import base64
 import io
 import warnings
 from pathlib import Path
+from typing import Any
 
 from matplotlib.figure import Figure
 
 from causal_edit.errors import CausalEditError, first_line, printable
-from causal_edit.files import PathLike, write_atomically
+from causal_edit.files import OutputKind, PathLike, start_of, write_atomically
+
+_MAKER = b"Matplotlib"
+# Matplotlib signs the other formats itself.
+_SIGNED_BY_US = {
+    "jpg": "comment",
+    "jpeg": "comment",
+    "gif": "comment",
+    "tif": "software",
+    "tiff": "software",
+    "webp": "xmp",
+    "avif": "xmp",
+}
+_FORMAT_BYTES = 3
 
 
 def as_label(text: object, longest: int = 40) -> str:
@@ -19,9 +33,10 @@ def as_label(text: object, longest: int = 40) -> str:
 
 def _rendered(figure: Figure, kind: str) -> bytes:
     buffer = io.BytesIO()
+    signature: dict[str, Any] = {"pil_kwargs": {_SIGNED_BY_US[kind]: _MAKER}} if kind in _SIGNED_BY_US else {}
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
-        figure.savefig(buffer, format=kind, dpi=130)
+        figure.savefig(buffer, format=kind, dpi=130, **signature)
     return buffer.getvalue()
 
 
@@ -31,7 +46,11 @@ def as_data_url(figure: Figure) -> str:
 
 def save_figure(figure: Figure, path: PathLike) -> None:
     try:
-        content = _rendered(figure, Path(path).suffix[1:] or "png")
+        content = _rendered(figure, Path(path).suffix[1:].lower() or "png")
     except ValueError as error:
         raise CausalEditError(f"Cannot draw {path}: {first_line(error)}") from error
-    write_atomically(path, content)
+
+    def is_figure(file: Path) -> bool:
+        return start_of(file).startswith(content[:_FORMAT_BYTES]) and _MAKER in file.read_bytes()
+
+    write_atomically(path, content, OutputKind("figure", is_figure))

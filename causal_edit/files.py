@@ -1,51 +1,110 @@
-"""Writing files and folders whole or not at all."""
+"""Users' paths: writing files and folders whole or not at all, and never over something else."""
 
 import os
 import secrets
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
+import stat
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 
-from causal_edit.errors import CausalEditError
+from causal_edit.errors import CausalEditError, first_line
 
 PathLike = str | os.PathLike[str]
+_START_BYTES = 2**14
+
+
+@dataclass(frozen=True)
+class OutputKind:
+    """What an output is called in a message, and how an earlier one is told from any other file."""
+
+    name: str
+    matches: Callable[[Path], bool]
+
+
+def start_of(file: Path) -> bytes:
+    with file.open("rb") as stream:
+        return stream.read(_START_BYTES)
+
+
+# Here and not in patches/, so that the command line can check a path before it imports torch.
+PATCH = OutputKind("patch", lambda file: start_of(file).startswith(b'{"__metadata__":{"causal_edit":', 8))
+
+
+def is_path(value: object) -> bool:
+    return isinstance(value, str | os.PathLike)
+
+
+def user_path(path: PathLike) -> Path:
+    """`path` with `~` expanded. Whatever opens, checks or compares a user's path starts here."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111 (Path.expanduser raises on a name such as "~draft.csv")
+
+
+def real_path(path: PathLike) -> Path:
+    """With links followed too, so that a link is written through and not replaced."""
+    return Path(os.path.realpath(user_path(path)))
 
 
 def _sibling(path: Path) -> Path:
-    return path.with_name(f".{path.name[:100]}.{secrets.token_hex(4)}.tmp")
+    return path.with_name(f".{path.name[:50]}.{secrets.token_hex(4)}.tmp")
 
 
 @contextmanager
 def _writing(path: PathLike) -> Iterator[Path]:
     try:
-        # Resolved, so that a symbolic link is written through and not replaced.
-        yield Path(path).expanduser().resolve()
-    except OSError as error:
+        yield real_path(path)
+    except Exception as error:
+        # safetensors and tokenizers report a full disk with exceptions of their own.
+        if not isinstance(error, OSError) and "(os error " not in str(error):
+            raise
+        cause = getattr(error, "strerror", None) or first_line(error)
         raise CausalEditError(
-            f"Cannot write {path}: {error.strerror or error}. Choose a path in an existing, writable folder."
+            f"Cannot write {path}: {cause}. Choose a path in an existing, writable folder with free space."
         ) from error
 
 
-def check_writable(path: PathLike, *, folder: bool = False) -> None:
-    """Fail now, before long work, if `path` could not be written afterwards."""
+def _keep_permissions(target: Path, draft: Path) -> None:
+    if target.exists():
+        old = target.stat()
+        for owner in ((-1, old.st_gid), (old.st_uid, -1)):
+            with suppress(OSError, AttributeError):  # few users may give a file away, and Windows has no chown
+                os.chown(draft, *owner)
+        draft.chmod(stat.S_IMODE(old.st_mode))
+
+
+def check_writable(path: PathLike, kind: OutputKind | None = None, *, folder: bool = False) -> None:
+    """Fail now, before long work, if `path` could not be written afterwards.
+
+    With a `kind`, a file that is already there must be empty or of that kind. Only files that this package names
+    itself, such as checkpoints, go without one.
+    """
     with _writing(path) as target:
-        if folder and target.exists() and (not target.is_dir() or any(target.iterdir())):
-            raise CausalEditError(f"{path} already exists and is not an empty folder. Choose a new folder.")
-        if not folder and target.exists() and not target.is_file():
-            raise CausalEditError(f"Cannot write {path}: it is a folder or a device. Give a file name.")
+        if target.exists():
+            if folder and (not target.is_dir() or any(target.iterdir())):
+                raise CausalEditError(f"{path} already exists and is not an empty folder. Choose a new folder.")
+            if not folder and not target.is_file():
+                raise CausalEditError(f"Cannot write {path}: it is a folder or a device. Give a file name.")
+            # A rename would ignore the mode, and so does os.access for root.
+            if not target.stat().st_mode & 0o222 or not os.access(target, os.W_OK):
+                raise CausalEditError(f"Cannot write {path}: it is read-only. Choose another name.")
+            if kind is not None and target.stat().st_size and not kind.matches(target):
+                raise CausalEditError(
+                    f"{path} already exists and is not an earlier {kind.name}. Choose another name, or delete it first."
+                )
         probe = _sibling(target)
         probe.touch()
         probe.unlink()
 
 
-def write_atomically(path: PathLike, content: bytes) -> None:
-    """Replace `path` in one step. The new file's mode follows the umask."""
-    check_writable(path)
+def write_atomically(path: PathLike, content: bytes, kind: OutputKind | None = None) -> None:
+    """Replace `path` in one step, keeping its permissions. A new file's mode follows the umask."""
+    check_writable(path, kind)
     with _writing(path) as target:
         draft = _sibling(target)
         try:
             with draft.open("xb") as stream:
+                _keep_permissions(target, draft)
                 stream.write(content)
                 stream.flush()
                 os.fsync(stream.fileno())
@@ -62,6 +121,7 @@ def new_folder(path: PathLike) -> Iterator[Path]:
         draft = _sibling(target)
         try:
             draft.mkdir()
+            _keep_permissions(target, draft)
             yield draft
             for file in draft.iterdir():
                 if file.is_file():  # safetensors writes mode 0600 whatever the umask

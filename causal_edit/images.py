@@ -1,13 +1,12 @@
 """Opening images as a person would see them."""
 
 import io
-from pathlib import Path
 
 import numpy as np
 from PIL import Image, ImageOps
 
 from causal_edit.errors import CausalEditError, first_line
-from causal_edit.files import PathLike
+from causal_edit.files import PathLike, user_path
 
 ImageLike = PathLike | Image.Image
 
@@ -26,7 +25,7 @@ def as_rgb(image: Image.Image) -> Image.Image:
 
 def image_bytes(path: PathLike) -> bytes:
     try:
-        return Path(path).read_bytes()
+        return user_path(path).read_bytes()
     except (OSError, ValueError) as error:
         cause = "missing" if isinstance(error, FileNotFoundError) else first_line(error)
         raise CausalEditError(f"Cannot open the image {path} ({cause}).") from error

@@ -93,11 +93,11 @@ def test_an_interrupted_save_leaves_the_old_file_and_nothing_else(tmp_path, monk
         raise KeyboardInterrupt
 
     file = tmp_path / "a.safetensors"
-    file.write_bytes(b"old")
+    file.write_bytes(GOOD)
     monkeypatch.setattr(os, "fsync", interrupt)
     with pytest.raises(KeyboardInterrupt):
-        ORIGINAL.save(file)
-    assert file.read_bytes() == b"old" and list(tmp_path.iterdir()) == [file]
+        Patch(ORIGINAL.edits[:1]).save(file)
+    assert file.read_bytes() == GOOD and list(tmp_path.iterdir()) == [file]
 
 
 def test_what_could_not_be_read_is_not_written(tmp_path):

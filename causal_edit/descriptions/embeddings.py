@@ -17,7 +17,7 @@ from causal_edit.engine.processes import ALONE, Processes
 from causal_edit.engine.runner import Runner
 from causal_edit.engine.sharing import digest, model_identity
 from causal_edit.errors import CausalEditError, first_line
-from causal_edit.files import PathLike
+from causal_edit.files import PathLike, user_path
 from causal_edit.heads.image_text import Towers
 from causal_edit.images import ImageLike, image_bytes, open_image
 from causal_edit.progress import track
@@ -46,7 +46,7 @@ class ImageCache:
         self.runner, self.towers = runner, towers
         default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "causal_edit"
         name = digest(model_identity(runner.base), str(towers.dtype), towers.image_processor.to_json_string())
-        self.file = Path(folder or default) / f"images-{name}.sqlite"
+        self.file = user_path(folder or default) / f"images-{name}.sqlite"
         self.keys: dict[Path, str] = {}
 
     @contextmanager

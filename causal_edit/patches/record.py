@@ -12,7 +12,7 @@ from torch import Tensor
 
 from causal_edit.edits import Clamp, Delta, Edit, Replace, frozen, frozen_edit, tensors_of
 from causal_edit.errors import CausalEditError, printable, require_choice
-from causal_edit.files import PathLike, write_atomically
+from causal_edit.files import PATCH, PathLike, write_atomically
 from causal_edit.patches import card, container, hub
 from causal_edit.patches.manifest import FORMAT_VERSION, Base, ClampEntry, DeltaEntry, Figure, Manifest
 from causal_edit.positions import Positions
@@ -102,7 +102,7 @@ class Patch:
 
     def save(self, path: PathLike) -> None:
         """Write the file atomically. Equal patches give equal bytes."""
-        write_atomically(path, self._bytes())
+        write_atomically(path, self._bytes(), PATCH)
 
     @classmethod
     def load(cls, path: PathLike, *, revision: str | None = None, token: str | bool | None = None) -> "Patch":
