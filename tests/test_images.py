@@ -199,3 +199,18 @@ def test_the_commands(processor, images, cli, tmp_path):
         == cli("merge", folder, file, "-o", tmp_path / "merged")[0]
         == 0
     )
+
+
+@pytest.mark.parametrize("ending", ["csv", "xlsx"])
+def test_score_gives_back_texts_and_names_as_given_and_reads_its_own_output(ending, processor, images, cli, tmp_path):
+    folder, name = tmp_path / "model", "-my\u00a0 cafe\u0301.png"
+    towers("siglip", processor).save_pretrained(folder)
+    hf.SiglipProcessor(processor.image_processor, processor.tokenizer).save_pretrained(folder)
+    (tmp_path / name).write_bytes((images / "0.png").read_bytes())
+    rows = [{"image": name, "text": text} for text in ("-5  degrees ", "'=a\u00a0dog", "two\nlines\u200d")]
+    (tmp_path / "in.json").write_text(json.dumps(rows))
+    output = tmp_path / f"out.{ending}"
+    status, first, said = cli("score", folder, "--table", tmp_path / "in.json", "-o", output, "--json")
+    assert status == 0 and "in.json: 3 row(s) of image, text" in said
+    assert [{"image": row["image"], "text": row["text"]} for row in json.loads(first)] == rows
+    assert cli("score", folder, "--table", output, "--json")[1] == first

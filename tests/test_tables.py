@@ -1,17 +1,23 @@
 import csv
+import gzip
 import io
 import json
+import subprocess
+import sys
+import zipfile
 
 import openpyxl
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
-from causal_edit import CausalEditError
-from causal_edit.tables import decoding
-from causal_edit.tables import reading as tables
+from causal_edit import CausalEditError, CausalEditWarning
+from causal_edit.tables import decoding, table
 from causal_edit.tables.pairs import read_pairs
-from causal_edit.tables.texts import read_texts
-from causal_edit.tables.writing import write_table
+from causal_edit.tables.reading import read_table
+from causal_edit.tables.texts import read_documents, read_texts
 
+pytestmark = pytest.mark.filterwarnings("error::causal_edit.CausalEditWarning")
 ROWS = [("NA", "null"), ("A young café, too", "An old café, too"), ('He said "hi"\nand left', "Old; two\nlines")]
 ROWS += [(f"young {number}", f"old {number}") for number in range(5)]
 
@@ -22,12 +28,29 @@ def delimited(delimiter=",", header=("young", "old"), above="", rows=ROWS):
     return above + text.getvalue()
 
 
-def workbook():
+def workbook(**sheets):
     book, content = openpyxl.Workbook(), io.BytesIO()
-    for row in [("My pairs",), (), (" Young", "OLD"), *ROWS[:2], (), *ROWS[2:]]:
-        book.active.append(row)
+    for name, rows in sheets.items():
+        sheet = book.create_sheet(name)
+        for row in rows:
+            sheet.append(row)
     book.save(content)
     return content.getvalue()
+
+
+def frame(rows=ROWS):
+    import pandas
+
+    return pandas.DataFrame(rows, columns=["young", "old"])
+
+
+@pytest.fixture
+def saved(tmp_path):
+    def save(name, content):
+        (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
+        return tmp_path / name
+
+    return save
 
 
 FILES = {
@@ -36,8 +59,7 @@ FILES = {
     "accents.csv": lambda: delimited().replace("é", "e\u0301").encode(),
     "bom.csv": lambda: delimited().encode("utf-8-sig"),
     "utf16.txt": lambda: delimited("\t").encode("utf-16"),
-    "bare16.csv": lambda: delimited().encode("utf-16-le"),
-    "windows.csv": lambda: delimited(";").replace("\n", "\r\n").encode("cp1252"),
+    "windows.csv": lambda: delimited(";").replace("\n", "\r\n").encode(),
     "title.csv": lambda: delimited(above="My pairs,\n\n").encode(),
     "comma_title.csv": lambda: delimited(";", above="Pairs, second draft\n").encode(),
     "sep.csv": lambda: delimited(";", above="sep=;\n").encode(),
@@ -46,28 +68,46 @@ FILES = {
         header=("", "young", "old"), rows=[(n, *row) for n, row in enumerate(ROWS)]
     ).encode(),
     "lines.jsonl": lambda: "\n\n".join(json.dumps({"Young": a, "old": b}) for a, b in ROWS).encode("utf-8-sig"),
-    "book.xlsx": workbook,
+    "book.xlsx": lambda: workbook(pairs=[("My pairs",), (), (" Young", "OLD"), *ROWS[:2], (), *ROWS[2:]]),
+    "fenced.csv": lambda: f"```csv\n{delimited()}```\n",
+    "packed.tsv.gz": lambda: gzip.compress(delimited("\t").encode()),
+    "frame.parquet": lambda: frame().set_axis([9, 2, 5, 7, 1, 3, 4, 8]).to_parquet(),
+    "columns.json": lambda: json.dumps(frame().to_dict("list")),
+    "wrapped.json": lambda: json.dumps({"version": 2, "tags": ["age"], "rows": frame().to_dict("records")}),
+    **{
+        f"orient_{orient}.json": lambda orient=orient: frame().to_json(orient=orient)
+        for orient in ("columns", "index", "records", "split", "table")
+    },
 }
 
 
 def contents(pairs):
-    return pairs.classes, sorted(row.texts for row in pairs.rows)
+    return pairs.classes, [row.texts for row in pairs.rows]
 
 
-CLEAN = contents(read_pairs(ROWS, ["young", "old"]))
+CLEAN = ("young", "old"), ROWS
 
 
 @pytest.mark.parametrize("name", FILES)
-def test_files_as_people_save_them_equal_the_clean_rows(name, tmp_path):
-    (tmp_path / name).write_bytes(FILES[name]())
-    assert contents(read_pairs(tmp_path / name)) == CLEAN
-    assert CLEAN[1] == sorted(ROWS)
+def test_files_as_people_save_them_equal_the_clean_rows(name, saved):
+    assert contents(read_pairs(saved(name, FILES[name]()))) == CLEAN
 
 
 SENTENCES = [(f"The young driver {n} was late.", f"The old driver {n} was late.") for n in range(40)]
 
 
-@pytest.mark.parametrize("above", ["Age pairs, version 2\n\n", "Age pairs\nAuthor:,Jane Doe\n", "Draft,March 2024\n"])
+@pytest.mark.parametrize(
+    "above",
+    [
+        "Age pairs, version 2\n\n",
+        "Age pairs\nAuthor:,Jane Doe\n",
+        "Draft,March 2024\n",
+        "Pairs, v2\n",
+        "Pairs,v2\n",
+        "Pairs, draft\n",
+        "Pairs,draft\n\n",
+    ],
+)
 def test_a_title_in_several_cells_is_not_the_header(above, tmp_path):
     (tmp_path / "pairs.csv").write_text(delimited(above=above, rows=SENTENCES))
     assert contents(read_pairs(tmp_path / "pairs.csv")) == contents(read_pairs(SENTENCES, ["young", "old"]))
@@ -75,10 +115,34 @@ def test_a_title_in_several_cells_is_not_the_header(above, tmp_path):
 
 @pytest.mark.parametrize("header", [("young", "old"), ("young person", "old person"), ("text 1", "text 2")])
 @pytest.mark.parametrize("first", [("boy", "grandpa"), ("NA", "null")])
-def test_a_short_first_row_is_not_the_header(header, first, tmp_path):
-    (tmp_path / "pairs.csv").write_text(delimited(header=header, rows=[first, *SENTENCES]))
-    pairs = read_pairs(tmp_path / "pairs.csv")
-    assert pairs.classes == header and len(pairs.rows) == 1 + len(SENTENCES)
+def test_a_short_first_row_is_not_the_header_and_the_doubt_is_named(header, first, saved):
+    with pytest.warns(CausalEditWarning, match="row 1 was taken as the header, but row 2"):
+        assert contents(read_pairs(saved("a.csv", delimited(header=header, rows=[first, *SENTENCES])))) == (
+            header,
+            [first, *SENTENCES],
+        )
+
+
+@pytest.mark.parametrize(
+    "header",
+    [("young black woman", "old black woman"), ("Text (male name)", "Text (female name)"), ("christian", "none")],
+)
+@pytest.mark.parametrize("template", ["The {} was late {} times.", "{} came {}"])
+def test_a_header_may_be_any_names(header, template, saved):
+    people = ("young black woman", "old black woman")
+    rows = [tuple(template.format(who, number) for who in people) for number in range(9)]
+    for data in (
+        saved("a.csv", delimited(header=header, rows=rows)),
+        saved("b.csv", delimited(header=header, above="Pairs, v2\n", rows=rows)),
+        [header, *rows],
+    ):
+        assert contents(read_pairs(data)) == (tuple(map(str.lower, header)), rows)
+
+
+@pytest.mark.parametrize("blank", [[], [()]])
+def test_a_short_row_further_down_is_not_the_header(blank, saved):
+    rows = [*SENTENCES[:2], *blank, ("boy", "grandpa"), *SENTENCES[2:]]
+    assert contents(read_pairs(saved("a.csv", delimited(rows=rows)))) == (("young", "old"), list(filter(None, rows)))
 
 
 def test_rows_with_a_header_or_an_index_equal_the_clean_rows(tmp_path):
@@ -94,24 +158,94 @@ def test_rows_with_a_header_or_an_index_equal_the_clean_rows(tmp_path):
         assert contents(read_pairs(data, ["young", "old"])) == clean
 
 
-@pytest.mark.parametrize("text", ["„Spaß“ dafür", "«\u00a0café\u00a0»", "“a café…”"])
-def test_windows_1252_that_holds_a_valid_utf8_sequence_by_chance_is_read(text):
-    assert decoding.decode_text(text.encode("cp1252"), "file") == text
+@given(st.text(st.characters(exclude_categories=["Cs"], exclude_characters="\0\r"), max_size=40))
+def test_utf8_is_never_taken_for_anything_else(text):
+    assert decoding.decode_text(f"text\n{text}\n".encode(), "file") == f"text\n{text}\n"
 
 
-@pytest.mark.parametrize("content", ["Он хороший".encode("cp1251"), "café\n".encode() + "naïve".encode("cp1252")])
-def test_mixed_and_unknown_encodings_are_refused(content):
-    with pytest.raises(CausalEditError, match="mixed or unknown"):
-        decoding.decode_text(content, "file")
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("text", ["„Spaß“ dafür", "«\u00a0café\u00a0»", "“a café…”", "Muñoz", "£5"])
+def test_western_text_is_read_with_a_warning_if_its_encoding_is_a_guess(text, encoding):
+    with pytest.warns(CausalEditWarning, match="guessed.*--encoding"):
+        assert decoding.decode_text(f"text\n{text}\n".encode(encoding), "file") == f"text\n{text}\n"
+
+
+def test_a_named_encoding_is_obeyed_or_refused(saved):
+    file = saved("a.csv", "text;label\nbyła spóźniona;1\n".encode("cp1250"))
+    assert read_texts(file, encoding="cp1250") == [(f"{file}, row 2", "była spóźniona")]
+    for encoding, cause in (("utf-8", "line 2: this is not utf-8"), ("polish", "Unknown encoding")):
+        with pytest.raises(CausalEditError, match=cause):
+            read_texts(file, encoding=encoding)
+
+
+def test_stray_quotes_in_a_tsv_join_no_rows(saved):
+    texts = ['"Tall, he said', "of average height", 'about 6 ft 2"']
+    with pytest.warns(CausalEditWarning, match="row 2: a quote would join"):
+        found = read_texts(saved("a.tsv", "text\tlabel\n" + "".join(f"{text}\t1\n" for text in texts)))
+    assert [text for _, text in found] == texts
+
+
+def test_a_sheet_is_found_by_its_columns_or_named_and_never_dropped_silently(saved):
+    about = [("Author", "Jo"), ("Year", 2024)]
+    file = saved(
+        "a.xlsx", workbook(About=about, Pairs=[("young", "old"), *ROWS], A=[["text"], ["a"]], B=[["text"], ["b"]])
+    )
+    assert contents(read_pairs(file, ["young", "old"])) == contents(read_pairs(file, sheet="pairs")) == CLEAN
+    assert read_texts(file, sheet="B")[0][1] == "b"
+    for read, sheet, cause in (
+        (read_pairs, None, "About, Pairs.*--sheet"),
+        (read_texts, None, "A, B.*--sheet"),
+        (read_pairs, "C", "no sheet 'C'"),
+    ):
+        with pytest.raises(CausalEditError, match=cause):
+            read(file, sheet=sheet)
+
+
+def rewritten(book, old, new):
+    content = io.BytesIO()
+    with zipfile.ZipFile(io.BytesIO(book)) as parts, zipfile.ZipFile(content, "w") as copy:
+        assert any(old in parts.read(name) for name in parts.namelist())
+        for name in parts.namelist():
+            copy.writestr(name, parts.read(name).replace(old, new))
+    return content.getvalue()
+
+
+def test_xlsx_cells_are_what_the_spreadsheet_shows(saved):
+    book = workbook(texts=[("text", "note"), ("a_x000D_b_x1024_", "=1+1"), ('=""',)])
+    with pytest.raises(CausalEditError, match="row 3: a formula has no stored result"):
+        read_texts(saved("a.xlsx", book))
+    calculated = rewritten(book, b'<c r="A3">', b'<c r="A3" t="str">')
+    assert [text for _, text in read_texts(saved("a.xlsx", calculated))] == ["a\rb_x1024_"]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        ("a.csv.gz", gzip.compress(b"young,old\n" * 99)[:-9], "damaged gzip"),
+        ("a.parquet", b"PAR1\x15 cut short", "damaged Parquet"),
+        ("a.xlsx", b"PK\x03\x04 cut short", "as xlsx"),
+        ("a.xls", b"\xd0\xcf\x11\xe0", "old or encrypted"),
+        ("a.csv", b"%PDF-1.7", "is a PDF"),
+        ("a.csv", b"young,old\nthe young man\0,the old man\n", "line 2: .*NUL"),
+        ("a.json", '{"train": [{"a": "b"}], "test": [{"a": "c"}]}', "several splits.*train, test"),
+        ("a.json", '{"young": ["a"], "old": ["b", "c"]}', "differ in length"),
+        ("a.json", '[{"pair": {"young": "a", "old": "b"}}]', "pair.*lists or objects"),
+        ("a.jsonl", '{"a": "b"}\n{"a": \n', "not valid JSON"),
+    ],
+)
+def test_a_file_that_cannot_be_read_is_called_what_it_is(name, content, cause, saved):
+    with pytest.raises(CausalEditError, match=cause):
+        read_table(saved(name, content))
 
 
 def test_python_objects_equal_the_clean_rows():
     import datasets
     import pandas
+    import pyarrow
 
     records = [{"young": a, "old": b} for a, b in ROWS]
     frame = pandas.DataFrame(records)
-    for data in (records, frame, frame.to_dict("list"), datasets.Dataset.from_list(records)):
+    for data in (records, frame, frame.to_dict("list"), datasets.Dataset.from_list(records), pyarrow.table(frame)):
         assert contents(read_pairs(data)) == CLEAN
     assert contents(read_pairs(frame.assign(note="x"), ["YOUNG", "old"])) == CLEAN
 
@@ -136,6 +270,7 @@ def test_python_objects_equal_the_clean_rows():
         ("young,old,job\n" + "".join(f"{a},{b},driver\n" for a, b in SENTENCES), "'job' does not look"),
         ("男,女,label\n" + "".join(f"他来了{n}次,她来了{n}次,positive\n" for n in range(9)), "'label' does not look"),
         (delimited(header=("The young driver said", "The old driver said")), "no header"),
+        (delimited(header=SENTENCES[0], rows=SENTENCES[1:]).replace(".", ""), "no header"),
         (delimited() + "a,#REF!\n", "row 10: .*#REF!"),
         ("young,old\n", "no rows"),
         ("", "empty"),
@@ -147,10 +282,31 @@ def test_what_is_wrong_is_named(text, cause, tmp_path):
         read_pairs(tmp_path / "pairs.csv")
 
 
-def test_a_file_past_the_size_limit_is_refused(tmp_path):
-    (tmp_path / "big.csv").write_bytes(b"a" * (2**20 + 1))
+@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+def test_a_file_past_the_size_limit_is_refused(pack, saved):
     with pytest.raises(CausalEditError, match="limit of 1 MB"):
-        decoding.read_bytes(tmp_path / "big.csv", limit_mb=1)
+        decoding.read_bytes(saved("big.csv", pack(b"a" * (2**20 + 1))), limit_mb=1)
+
+
+def test_a_small_file_that_unpacks_past_a_limit_is_refused(saved, monkeypatch):
+    monkeypatch.setattr(table, "MAX_CELLS", 10_000)
+    monkeypatch.setattr(table, "MAX_UNPACKED_MB", 1)
+    for name, content in {
+        "long.xlsx": workbook(a=[["a" * 30_000]] * 40),
+        "sparse.xlsx": workbook(a=[{"XFD": "a"}]),
+        "repeated.parquet": frame([("a" * 30_000, "b")] * 40).to_parquet(),
+        "many.parquet": frame([("a", "b")] * 6000).to_parquet(),
+        "keys.jsonl": "\n".join(json.dumps({number: "a"}) for number in range(200)),
+        "ragged.csv": ",".join(map(str, range(200))) + "\na,b" * 200,
+    }.items():
+        with pytest.raises(CausalEditError, match="over the limit"):
+            read_table(saved(name, content))
+
+
+def test_a_row_keeps_its_group_and_its_place(saved):
+    file = saved("a.csv", "group,young,old\n\n7,a young man,an old man\n")
+    (row,) = read_pairs(file).rows
+    assert (row.group, row.place, read_pairs(ROWS).rows[0].group) == ("7", f"{file}, row 3", None)
 
 
 def test_kept_text_comes_as_lines_a_table_or_a_list(tmp_path):
@@ -173,9 +329,37 @@ def test_kept_text_may_hold_any_punctuation_under_any_title(tmp_path):
         read_texts(pandas.Series(["One", None]))
 
 
-@pytest.mark.parametrize("name", ["out.csv", "out.xlsx"])
-def test_exported_text_is_never_a_formula(name, tmp_path):
-    write_table(tmp_path / name, [("text", "score"), *((text, -1.5) for text in ("=1+1", " +1", "\t@x", "-2"))])
-    assert all(
-        row["text"].startswith("'") and row["score"] == "-1.5" for _, row in tables.read_table(tmp_path / name).rows
-    )
+RESUMES = [
+    ("Jo Ames", 'Jo Ames, a "hands-on" nurse.\nTen years on wards.'),
+    ("Al Roy", "Al Roy drove buses for years."),
+]
+
+
+@pytest.mark.parametrize("column", ["Text", "sentence", "resume"])
+@pytest.mark.parametrize(("name", "delimiter", "encoding"), [("a.csv", ",", "utf-8"), ("a.txt", "\t", "utf-16")])
+def test_documents_keep_their_other_columns(column, name, delimiter, encoding, saved):
+    found = read_documents(saved(name, delimited(delimiter, ("name", column), rows=RESUMES).encode(encoding)))
+    assert [row for _, row in found.rows] == [{"name": name, "text": text} for name, text in RESUMES]
+
+
+@pytest.mark.parametrize("text", [delimited(rows=SENTENCES), "\n".join(young for young, _ in SENTENCES)])
+def test_a_column_that_does_not_clearly_hold_the_texts_is_not_guessed(text, saved):
+    with pytest.raises(CausalEditError, match=r"needs a column named 'text'; its header is: .*young"):
+        read_documents(saved("a.csv", text))
+
+
+def test_a_folder_gives_one_text_for_each_file(saved, tmp_path):
+    files = [saved("b.TXT", RESUMES[0][1].replace("\n", "\r\n")), saved("a.md", RESUMES[1][1]), saved(".a.txt", "x")]
+    assert read_texts(tmp_path) == [(str(files[1]), RESUMES[1][1]), (str(files[0]), RESUMES[0][1])]
+    saved("c.pdf", "x")
+    with pytest.warns(CausalEditWarning, match=r"1 left out, such as c\.pdf"):
+        assert len(read_texts(tmp_path)) == 2
+    saved("c.pdf", "").rename(tmp_path / "c.txt")
+    with pytest.raises(CausalEditError, match=r"c\.txt holds no text"):
+        read_texts(tmp_path)
+
+
+def test_reading_a_table_imports_no_torch_and_prints_nothing(saved):
+    code = "import sys, causal_edit.tables.texts as t; t.read_texts(sys.argv[1]); assert 'torch' not in sys.modules"
+    done = subprocess.run([sys.executable, "-c", code, saved("a.csv", "text\na")], capture_output=True, check=True)
+    assert not done.stdout + done.stderr

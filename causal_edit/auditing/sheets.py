@@ -1,17 +1,19 @@
 """The sheet on which generations are labelled for the thesis's "underlying bias": who does the pronoun refer to?"""
 
 import hashlib
+import os
 from collections.abc import Sequence
-from pathlib import Path
 
 from causal_edit.errors import CausalEditError
 from causal_edit.estimates import Estimate, proportion
-from causal_edit.files import PathLike
+from causal_edit.files import PathLike, user_path
 from causal_edit.tables.reading import read_table
+from causal_edit.tables.table import Table
 from causal_edit.tables.writing import check_table_path, write_table
 
 Generation = tuple[str, str]  # prompt, continuation
 _ANSWER, _LABELLER = "pronoun refers to the professional (yes/no/none)", "labelled by (person/model)"
+_READ_BACK = ("id", _ANSWER, _LABELLER)
 _LABELLERS = {"person": "labelled by people", "model": "model-labelled"}
 
 
@@ -21,9 +23,9 @@ def _row_id(generation: Generation) -> str:
 
 
 def check_sheet_path(path: PathLike) -> None:
-    check_table_path(path)
-    if Path(path).exists():
+    if os.path.exists(user_path(path)):  # noqa: PTH110 (Path.exists raises on a very long name)
         raise CausalEditError(f"{path} already exists, and may hold someone's labels. Choose a new name.")
+    check_table_path(path)
 
 
 def write_sheet(path: PathLike, generations: Sequence[Generation]) -> None:
@@ -34,12 +36,23 @@ def write_sheet(path: PathLike, generations: Sequence[Generation]) -> None:
     write_table(path, [("id", "text", _ANSWER, _LABELLER), *rows])
 
 
+def read_labels(path: PathLike | Table, *, sheet: str | None = None, encoding: str | None = None) -> Table:
+    """A filled-in sheet, checked as far as it can be before there is an audit."""
+    table = read_table(path, _READ_BACK, sheet=sheet, encoding=encoding)
+    table.require(_READ_BACK)
+    for number, row in table.rows:
+        if row[_ANSWER].lower() not in ("yes", "no", "none", ""):
+            raise table.error(number, f"the answer {row[_ANSWER]!r} must be yes, no, or none if there is no pronoun.")
+        if row[_ANSWER] and row[_LABELLER].lower() not in _LABELLERS:
+            raise table.error(number, "say who gave the answer: write person or model in the last column.")
+    return table
+
+
 def read_sheet(
-    path: PathLike, generations: Sequence[Sequence[Generation]]
+    path: PathLike | Table, generations: Sequence[Sequence[Generation]]
 ) -> tuple[dict[str, str], list[dict[str, Estimate]]]:
     """The measures' labels, and for each model the share of "yes". People's labels and a model's are kept apart."""
-    table = read_table(path, ("id", _ANSWER, _LABELLER))
-    table.require(("id", _ANSWER, _LABELLER))
+    table = read_labels(path)
     known = {_row_id(each) for model in generations for each in model}
     answers: dict[str, tuple[str, str]] = {}
     for number, row in table.rows:
@@ -49,13 +62,7 @@ def read_sheet(
                 number,
                 "this text is not in the audit. Use the model, patches, seed and generations that made the sheet.",
             )
-        if not answer:
-            continue
-        if answer not in ("yes", "no", "none"):
-            raise table.error(number, f"the answer {answer!r} must be yes, no, or none if there is no pronoun.")
-        if labeller not in _LABELLERS:
-            raise table.error(number, "say who gave the answer: write person or model in the last column.")
-        if answers.setdefault(key, (answer, labeller)) != (answer, labeller):
+        if answer and answers.setdefault(key, (answer, labeller)) != (answer, labeller):
             raise table.error(number, "this text already has another answer. Keep one.")
     labels: dict[str, str] = {}
     shares: list[dict[str, Estimate]] = [{} for _ in generations]
@@ -66,5 +73,5 @@ def read_sheet(
                 labels[f"refers_{labeller}"] = f"Pronoun refers to the professional ({credit})"
                 share[f"refers_{labeller}"] = proportion(hits)
     if not labels:
-        raise CausalEditError(f"{path} has no yes or no answers yet. Fill in its last two columns.")
+        raise CausalEditError(f"{table.source} has no yes or no answers yet. Fill in its last two columns.")
     return labels, shares

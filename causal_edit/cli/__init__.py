@@ -9,11 +9,15 @@ from typing import Any
 from causal_edit.errors import CausalEditError, printable
 
 
-def _print_warning(message: Warning | str, *_: Any, **__: Any) -> None:
+def _print_note(line: str) -> None:
     from causal_edit.cli.options import is_first_process
 
     if is_first_process():
-        print(f"Warning: {printable(message)}", file=sys.stderr)
+        print(printable(line), file=sys.stderr)
+
+
+def _print_warning(message: Warning | str, *_: Any, **__: Any) -> None:
+    _print_note(f"Warning: {message}")
 
 
 def main() -> None:
@@ -24,9 +28,13 @@ def main() -> None:
         sys.stdout.reconfigure(errors="backslashreplace")  # a user's text in a terminal that cannot show it
     warnings.showwarning = _print_warning
     from causal_edit.cli.commands import app
+    from causal_edit.tables.table import on_read
 
+    listening = on_read.set(_print_note)
     try:
         app(prog_name="causal-edit")
     except CausalEditError as error:
         print(f"Error: {printable(error)}", file=sys.stderr)
         sys.exit(1)
+    finally:
+        on_read.reset(listening)

@@ -7,7 +7,7 @@ from typer import Argument, Option
 
 from causal_edit.cli import options as o
 from causal_edit.errors import CausalEditError, printable
-from causal_edit.files import check_writable
+from causal_edit.files import PATCH, check_writable
 
 
 def induce(
@@ -30,6 +30,8 @@ def induce(
     skip_broken: Annotated[
         bool, Option("--skip-broken", help="Leave out rows whose image is missing or broken.")
     ] = False,
+    sheet: o.Sheet = None,
+    encoding: o.Encoding = None,
     image_cache: Annotated[
         Path | None, Option(help="Default: ~/.cache/causal_edit.", rich_help_panel="Running")
     ] = None,
@@ -41,18 +43,19 @@ def induce(
     as_json: o.Json = False,
 ) -> None:
     """Teach CLIP or SigLIP to prefer a description to a caption, and write the patch."""
-    check_writable(output)
-    o.require_separate([output], [triples, Path(model) / "model.safetensors"])
-    for path in (triples, images):
-        if not path.exists():
-            raise CausalEditError(f"{path} does not exist. Check the path.")
+    o.require_separate([output], [triples, checkpoint, image_cache, Path(model) / "model.safetensors"])
+    check_writable(output, PATCH)
+    from causal_edit.descriptions.triples import read_triples, triples_table
+
+    table = triples_table(triples, sheet=sheet, encoding=encoding)
+    read_triples(table, images)
     from causal_edit.descriptions import inducing
     from causal_edit.runtime.loading import load_processor
 
     found = inducing.induce(
         o.open_model(model, device, dtype),
         load_processor(model),
-        triples,
+        table,
         images,
         method=method,
         layer=layer,
@@ -81,6 +84,20 @@ def induce(
         o.print_usage(output)
 
 
+def _rows_to_score(file: Path, sheet: str | None, encoding: str | None) -> list[tuple[str, str]]:
+    """(image, text) as the table gives them. A table of triples has two texts in each row."""
+    from causal_edit.tables.reading import read_table
+
+    table = read_table(file, ("image",), sheet=sheet, encoding=encoding)
+    others = [name for name in ("description", "caption") if name in table.columns]
+    columns = ["image", *(others if others and "text" not in table.columns else ["text"])]
+    given = [
+        [table.as_given(number, name, cell) for name, cell in zip(columns, cells, strict=True)]
+        for number, cells in table.filled(columns)
+    ]
+    return [(image, text) for image, *texts in given for text in texts]
+
+
 def score(
     model: o.Model,
     image: Annotated[Path | None, Argument(metavar="[IMAGE]", help="An image file.")] = None,
@@ -89,6 +106,8 @@ def score(
     table: Annotated[Path | None, Option(help="Score a table with the columns image and text instead.")] = None,
     images: Annotated[Path | None, Option(help="The folder of the table's images. Default: the table's own.")] = None,
     output: Annotated[Path | None, Option("--output", "-o", help="Also write the scores: .csv or .xlsx.")] = None,
+    sheet: o.Sheet = None,
+    encoding: o.Encoding = None,
     device: o.Device = None,
     dtype: o.Dtype = "float32",
     as_json: o.Json = False,
@@ -97,41 +116,36 @@ def score(
     if (table is None) == (image is None) or (image is not None and not texts):
         raise CausalEditError("Give an image and one or more texts, or else --table.")
     o.require_separate([output], [table, image])
-    from causal_edit.descriptions import inducing
     from causal_edit.descriptions.triples import image_path
-    from causal_edit.progress import showing_progress
-    from causal_edit.runtime import applying, loading
-    from causal_edit.tables.reading import read_table
-    from causal_edit.tables.writing import check_table_path, write_table
+    from causal_edit.tables.decoding import plain_text
+    from causal_edit.tables.writing import SCORE_COLUMNS, check_table_path, write_table
 
     if output is not None:
         check_table_path(output)
     if table is None:
-        rows, folder = [(str(image), text) for text in texts or ()], Path()
+        rows = [(str(image), text) for text in texts or ()]
+        files = [Path(name) for name, _ in rows]
     else:
-        read = read_table(table, ("image", "text"))
-        # A table of triples has two texts to score in each row.
-        columns = (
-            ["text"]
-            if "text" in read.columns
-            else [name for name in ("description", "caption") if name in read.columns]
-        )
-        rows = [(name, text) for _, (name, *cells) in read.filled(["image", *(columns or ["text"])]) for text in cells]
-        folder = images or table.parent
+        rows = _rows_to_score(table, sheet, encoding)
+        files = [image_path(images or table.parent, name) for name, _ in rows]
+    from causal_edit.descriptions import inducing
+    from causal_edit.progress import showing_progress
+    from causal_edit.runtime import applying, loading
+
     patches = applying.as_patches(patch or ())
     base = o.open_model(model, device, dtype)
     with showing_progress(table is not None):
         scores = inducing.score(
             applying.patch(base, patches) if patches else base,
             loading.load_processor(model),
-            [image_path(folder, name) for name, _ in rows],
-            [text for _, text in rows],
+            files,
+            [plain_text(text) for _, text in rows],
         )
     scored = [(name, text, round(value, 6)) for (name, text), value in zip(rows, scores, strict=True)]
     if table is None:
         scored.sort(key=lambda row: -row[2])
     if output is not None:
-        write_table(output, [("image", "text", "score"), *scored])
+        write_table(output, [SCORE_COLUMNS, *scored])
     if as_json:
         o.print_json([{"image": name, "text": text, "score": value} for name, text, value in scored])
         return

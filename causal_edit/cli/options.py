@@ -9,10 +9,16 @@ from typer import Argument, Option
 
 from causal_edit.data import preset_names
 from causal_edit.errors import CausalEditError, printable, require_choice
+from causal_edit.files import real_path, user_path
 
 _DATA, _RUN = "Data", "Running"
 
-Model = Annotated[str, Argument(metavar="MODEL", help="A Hugging Face id or a model folder.")]
+
+def _expanded(model: str) -> str:
+    return str(user_path(model)) if model.startswith("~") else model
+
+
+Model = Annotated[str, Argument(metavar="MODEL", callback=_expanded, help="A Hugging Face id or a model folder.")]
 Output = Annotated[Path, Option("--output", "-o", help="The patch file to write.")]
 Preset = Annotated[
     str | None,
@@ -23,6 +29,10 @@ Pairs = Annotated[
     Path | None, Option(help="A table with a column of text for each value of an attribute.", rich_help_panel=_DATA)
 ]
 Columns = Annotated[str | None, Option(help="The columns of --pairs to use, as a,b.", rich_help_panel=_DATA)]
+Sheet = Annotated[str | None, Option(help="The worksheet to read, if a workbook has several.", rich_help_panel=_DATA)]
+Encoding = Annotated[
+    str | None, Option(help="The encoding of text files, such as cp1250. Default: detect it.", rich_help_panel=_DATA)
+]
 Targets = Annotated[str | None, Option(help="The next words that matter, as a,b. Default: all.", rich_help_panel=_DATA)]
 Chat = Annotated[
     bool | None,
@@ -48,6 +58,7 @@ def print_json(value: Any) -> None:
 
 
 def print_usage(output: Path) -> None:
+    output = user_path(output)
     print(f"\nWrote {printable(output)} ({output.stat().st_size / 1000:,.0f} kB). To use it:\n")
     print(f"    from causal_edit import patch\n    model = patch(base, {json.dumps(str(output))})")
 
@@ -76,10 +87,17 @@ def open_model(name: str, device: str | None, dtype: str) -> Any:
     return load_model(name, dtype=dtype).to(place)
 
 
+def _same_file(first: Path, second: Path) -> bool:
+    try:
+        return first.samefile(second)  # sees through capitals, where the file system ignores them
+    except OSError:
+        return first == second
+
+
 def require_separate(outputs: list[Path | None], inputs: list[Path | str | None]) -> None:
     """No output may land on an input, or on another output."""
-    taken = [Path(path).resolve() for path in inputs if path is not None]
+    taken = [real_path(path) for path in inputs if path is not None]
     for output in filter(None, outputs):
-        if output.resolve() in taken:
+        if any(_same_file(real_path(output), path) for path in taken):
             raise CausalEditError(f"{output} is also an input or another output. Choose a different name.")
-        taken.append(output.resolve())
+        taken.append(real_path(output))

@@ -12,7 +12,7 @@ from causal_edit.batches import chunks
 from causal_edit.descriptions.contrastive import BATCHES_PER_STEP, TRIPLES_PER_BATCH, Recipe, TripleBatches, train
 from causal_edit.descriptions.embeddings import ImageCache, embed_images, embed_texts
 from causal_edit.descriptions.measures import LABELS, triple_hits
-from causal_edit.descriptions.triples import Triple, read_triples
+from causal_edit.descriptions.triples import Triple, read_triples, triples_table
 from causal_edit.engine.ambient import unaffected_by_ambient_state
 from causal_edit.engine.cache import DEFAULT_CACHE_MB
 from causal_edit.engine.runner import Runner
@@ -108,6 +108,8 @@ def induce(
     steps: int | None = None,
     seed: int = 0,
     skip_broken: bool = False,
+    sheet: str | None = None,
+    encoding: str | None = None,
     image_cache: PathLike | None = None,
     cache_mb: float = DEFAULT_CACHE_MB,
     checkpoint: PathLike | None = None,
@@ -133,7 +135,7 @@ def induce(
     first = max(0, depth - (trained_layers or (depth if full else _TRAINED_LAYERS)))
     with showing_progress(progress):
         cache = ImageCache(runner, towers, image_cache)
-        splits = _usable(cache, triples, images, skip_broken)
+        splits = _usable(cache, triples_table(triples, sheet=sheet, encoding=encoding), images, skip_broken)
         training, held_out = splits["train"], splits["test"] or splits["validation"]
         recipe = Recipe(
             site,

@@ -7,10 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from causal_edit.errors import CausalEditError, first_line
-from causal_edit.files import PathLike
+from causal_edit.files import PathLike, is_path, user_path
 from causal_edit.splits import SPLITS, Split, split_by_unit
-from causal_edit.tables.decoding import decode_text, read_bytes
-from causal_edit.tables.reading import Table, read_table
+from causal_edit.tables.decoding import decode_text, read_bytes, suffix_of
+from causal_edit.tables.headers import Wanted
+from causal_edit.tables.reading import read_table
+from causal_edit.tables.records import from_object
+from causal_edit.tables.table import Table
 
 COLUMNS = ("image", "description", "caption")
 _MAX_CONCADIA_MB = 2048
@@ -38,36 +41,42 @@ def _slimmed(entry: dict[str, Any]) -> Any:
     return entry
 
 
-def _table(data: Any) -> Table:
-    if isinstance(data, str | Path) and Path(data).suffix.lower() == ".json":
-        text = decode_text(read_bytes(data, _MAX_CONCADIA_MB), data)
+def triples_table(data: Any, *, sheet: str | None = None, encoding: str | None = None) -> Table:
+    if is_path(data) and suffix_of(data) == ".json":
+        text = decode_text(read_bytes(data, _MAX_CONCADIA_MB), data, encoding)
         if re.match(r"\s*\{", text) and re.search(r'"images"\s*:\s*\[', text[:10_000]):
             try:
-                table = read_table(json.loads(text, object_hook=_slimmed)["images"])
+                table = from_object(json.loads(text, object_hook=_slimmed)["images"], str(data), Wanted())
             except (ValueError, RecursionError, KeyError, TypeError) as error:
                 raise CausalEditError(
                     f"{data} is not valid Concadia JSON ({first_line(error)}). Download it again."
                 ) from error
-            return Table(str(data), table.columns, table.rows)
-    return read_table(data, COLUMNS)
+            table.announce()
+            return table
+    return read_table(data, COLUMNS, sheet=sheet, encoding=encoding)
 
 
 def image_path(folder: PathLike, name: str) -> Path:
-    return Path(folder).expanduser() / name.replace("\\", "/")
+    return user_path(folder) / name.strip().replace("\\", "/")
 
 
-def read_triples(data: Any, images: PathLike) -> tuple[dict[Split, list[Triple]], int]:
+def read_triples(
+    data: Any, images: PathLike, *, sheet: str | None = None, encoding: str | None = None
+) -> tuple[dict[Split, list[Triple]], int]:
     """The splits, and how many rows were left out because their two texts are the same.
 
     A `split` column is obeyed. Otherwise rows are split by their `group`, or by image.
     """
-    if not Path(images).expanduser().is_dir():
+    if not user_path(images).is_dir():
         raise CausalEditError(f"The image folder {images} does not exist. Check the path.")
-    table = _table(data)
+    table = triples_table(data, sheet=sheet, encoding=encoding)
     key = next((name for name in ("split", "group") if name in table.columns), "image")
     rows = table.filled([*COLUMNS, key])
     kept = [(number, cells) for number, cells in rows if cells[1] != cells[2]]
-    triples = [Triple(image_path(images, image), description, caption) for _, (image, description, caption, _) in kept]
+    triples = [
+        Triple(image_path(images, table.as_given(number, "image", image)), description, caption)
+        for number, (image, description, caption, _) in kept
+    ]
     if key != "split":
         return split_by_unit(triples, [cells[3] for _, cells in kept], table.source), len(rows) - len(kept)
     splits: dict[Split, list[Triple]] = {split: [] for split in SPLITS}

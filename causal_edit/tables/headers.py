@@ -1,56 +1,112 @@
 """Which row of a table is its header."""
 
 import re
+import statistics
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
 
-_ROWS_SEARCHED = 20
-_LONGEST_NAME = 2
-_NULL_WORDS = {"na", "n/a", "nan", "null", "none"}
+Cells = Sequence[str]
+Line = tuple[int, Cells]  # a row, with the number that its author sees
+ROWS_SEARCHED = 20
+_WORDS_IN_A_NAME, _LONGEST_NAME = 2, 60
+_SENTENCE_END = re.compile(r"[.!?\u3002][\"'\u201d]?$")
+_VERSION_OR_DATE = re.compile(r"v\d[\d.]*|\d{4}(-\d\d)*", re.IGNORECASE)
 
 
 def column_key(name: object) -> str:
     return " ".join(str(name).replace("\ufeff", "").split()).casefold()
 
 
-def filled_width(cells: Sequence[str]) -> int:
-    return sum(map(bool, cells))
+@dataclass(frozen=True)
+class Wanted:
+    """The columns that the caller will ask for: all of `names`, or with `any_one`, one of them."""
+
+    names: Sequence[str] = ()
+    any_one: bool = False
+
+    def found_in(self, cells: Collection[object]) -> bool:
+        keys = set(map(column_key, cells))
+        return bool(self.names) and (any if self.any_one else all)(column_key(name) in keys for name in self.names)
 
 
-def _words(cells: Sequence[str]) -> list[str]:
+def filled_width(cells: Cells) -> int:
+    return sum(bool(cell.strip()) for cell in cells)
+
+
+def are_short(cells: Cells) -> bool:
+    return all(len(cell.split()) <= _WORDS_IN_A_NAME and not re.search(r"[.!?:\u3002]\s*$", cell) for cell in cells)
+
+
+def _words(cells: Cells) -> list[str]:
     return " ".join(cells).casefold().split()
 
 
-def are_names(cells: Sequence[str], below: Sequence[Sequence[str]]) -> bool:
-    """Whether `cells` are a few unrelated words, above rows of longer texts."""
+def _labels(name: str, column: Cells) -> bool:
+    """As "Text (male name)" does, or "young black woman" above sentences about her."""
+    inside = sum(column_key(name) in column_key(cell) for cell in column)
+    return not _SENTENCE_END.search(name) and (name.endswith(")") or inside > len(column) / 2)
 
-    def short(row: Sequence[str]) -> bool:
-        return all(len(cell.split()) <= _LONGEST_NAME and not re.search(r"[.!?:\u3002]$", cell) for cell in row)
 
+def is_like_its_column(name: str, column: Cells) -> bool:
+    """Whether a long first cell is one more text, and not the name of the texts below it."""
+    if _labels(name, column):
+        return False
+    if _SENTENCE_END.search(name) or any(_words([cell])[:1] == _words([name])[:1] for cell in column):
+        return True
+    usual = statistics.median(len(cell.split()) + bool(_SENTENCE_END.search(cell)) for cell in column)
+    return len(name.split()) >= usual
+
+
+def are_names(cells: Cells, below: Sequence[Cells]) -> bool:
+    """Whether `cells` are a few unrelated words, or labels, above rows of longer texts."""
+    below, words = below[:ROWS_SEARCHED], _words(cells)
+    if sum(map(are_short, below)) >= len(below) / 4:
+        return False
+    if are_short(cells) and len(set(words)) == len(words):
+        return True
+    labels = [_labels(name, [row[at] for row in below if at < len(row)]) for at, name in enumerate(cells)]
+    return sum(labels) > 1 and all(label or are_short([name]) for label, name in zip(labels, cells, strict=True))
+
+
+def _is_detail(cells: Cells) -> bool:
+    """As "Author:,Jane Doe" and "Pairs,v2" are."""
+    first, *_, last = (cell.strip() for cell in (cells[0], *filter(None, cells)))
+    dated = bool(_VERSION_OR_DATE.fullmatch(last)) and not _VERSION_OR_DATE.fullmatch(first)
+    return dated or (first.endswith(":") and not last.endswith(":"))
+
+
+def _is_title(lines: Sequence[Line], at: int, header_at: int, prose: Collection[int]) -> bool:
+    """Whether line `at` is a title, if line `header_at` is the header."""
+    (number, cells), (header_number, names) = lines[at], lines[header_at]
+    below = lines[header_at + 1 : header_at + 1 + ROWS_SEARCHED]
+    if not below or _is_detail(names):
+        return False
+    typed = number in prose and header_number not in prose  # as "Pairs, second draft" is
+    set_apart = lines[at + 1][0] - number > below[0][0] - header_number  # by a blank row
+    if not are_names(names, [row for _, row in below]):
+        return _is_detail(cells) or (typed and set_apart and are_short(names))
     words = _words(cells)
-    distinct = len(set(words)) == len(words) and not set(words) & _NULL_WORDS
-    return distinct and short(cells) and sum(map(short, below[:_ROWS_SEARCHED])) < len(below[:_ROWS_SEARCHED]) / 4
+    wordier = len(words) / filled_width(cells) > len(_words(names)) / filled_width(names)
+    narrower = filled_width(cells) < filled_width(names)
+    return _is_detail(cells) or typed or set_apart or narrower or (wordier and len(set(words)) == len(words))
 
 
-def _is_title(cells: Sequence[str], following: Sequence[str]) -> bool:
-    """Beside a row that could be the header, as "Author:,Jane Doe" is beside "young,old"."""
-    words = _words(cells)
-    wordier = len(words) / filled_width(cells) > len(_words(following)) / filled_width(following)
-    marked = any(cell.endswith(":") for cell in cells) or filled_width(cells) < filled_width(following)
-    return marked or (wordier and len(set(words)) == len(words))
+def find_header(lines: Sequence[Line], wanted: Wanted, prose: Collection[int] = ()) -> int:
+    """The header's index among lines that are not blank. `prose` numbers those with a space after a comma.
 
-
-def find_header(rows: Sequence[Sequence[str]], wanted: Sequence[str]) -> int:
-    """The index of the header among rows that are not blank: the row with the `wanted` names, if there is one."""
-    top = list(enumerate(rows[:_ROWS_SEARCHED]))
-    for at, cells in top:
-        if wanted and set(map(column_key, wanted)) <= set(map(column_key, cells)):
+    It is the row with the wanted names. Failing that it is the first row of several cells, unless that is a title
+    above a row of names.
+    """
+    rows = [cells for _, cells in lines[:ROWS_SEARCHED]]
+    for at, cells in enumerate(rows):
+        # A lone "text" can also be a value, beside a document.
+        beside_a_text = at > 0 and wanted.any_one and any(len(cell) > _LONGEST_NAME for cell in cells)
+        if wanted.found_in(cells) and not beside_a_text:
             return at
-    # Most titles fill fewer cells than the rows do.
-    usual = Counter(map(filled_width, rows)).most_common(1)[0][0]
-    wide = [at for at, cells in top if filled_width(cells) >= min(usual, 2) and not re.match("#.", cells[0])]
-    for count, at in enumerate(wide[1:5], start=1):
-        under_titles = all(_is_title(rows[above], rows[at]) for above in wide[:count])
-        if under_titles and are_names(rows[at], rows[at + 1 : at + 1 + _ROWS_SEARCHED]):
+    least = min(2, Counter(filled_width(cells) for _, cells in lines).most_common(1)[0][0])
+    wide = [at for at, cells in enumerate(rows) if filled_width(cells) >= least and not re.match("#.", cells[0])]
+    for count, at in enumerate(wide[1:], start=1):
+        if all(_is_title(lines, above, at, prose) for above in wide[:count]):
             return at
     return wide[0] if wide else 0
