@@ -62,7 +62,7 @@ def _identity(job: Job) -> tuple:
     """Everything that shapes the work, with files as what was read from them."""
     settings = replace(job.settings, pairs=job.settings.pairs is not None or None, keep=None, checkpoint=None)
     data = [[replace(case, place="") for case in job.attribute.cases(split)] for split in SPLITS], job.attribute.answers
-    unshaping = {"force": False, "generations": 0, "progress": False, "cache_mb": 0}
+    unshaping = {"force": False, "generations": 0, "progress": False, "cache_mb": 0, "sheet": None, "encoding": None}
     models = model_identity(job.runner.base), tokenizer_identity(job.head.tokenizer)
     return replace(settings, **unshaping), data, [text for _, text in job.request.keep], models  # type: ignore[arg-type]
 
@@ -103,6 +103,8 @@ def debias(
     pairs: Any = None,
     columns: Sequence[str] | None = None,
     keep: Any = None,
+    sheet: str | None = None,
+    encoding: str | None = None,
     targets: Sequence[str] | None = None,
     exclude: Collection[str] | None = None,
     chat: bool | None = None,
@@ -125,6 +127,7 @@ def debias(
         pairs: in place of a preset, a table with a column of texts for each class. A row should get one output.
         columns: which columns of `pairs` to use.
         keep: texts whose outputs must not change.
+        sheet, encoding: the worksheet to read from workbooks, and the encoding of text files. See docs/files.md.
         targets: for a language model, the next words that matter.
         exclude: words to leave out of the preset.
         chat: whether to use the chat template. By default, if there is one.

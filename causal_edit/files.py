@@ -50,6 +50,12 @@ def _sibling(path: Path) -> Path:
     return path.with_name(f".{path.name[:50]}.{secrets.token_hex(4)}.tmp")
 
 
+def _probe(path: Path) -> None:
+    probe = _sibling(path)
+    probe.touch()
+    probe.unlink()
+
+
 @contextmanager
 def _writing(path: PathLike) -> Iterator[Path]:
     try:
@@ -92,9 +98,15 @@ def check_writable(path: PathLike, kind: OutputKind | None = None, *, folder: bo
                 raise CausalEditError(
                     f"{path} already exists and is not an earlier {kind.name}. Choose another name, or delete it first."
                 )
-        probe = _sibling(target)
-        probe.touch()
-        probe.unlink()
+        _probe(target)
+
+
+def check_work_folder(path: PathLike | None) -> None:
+    """Fail now if `path` could not be made, or written into. It may hold earlier work."""
+    if path is not None:
+        with _writing(path) as target:
+            nearest = next(folder for folder in (target, *target.parents) if folder.exists())
+            _probe(nearest / "work")
 
 
 def write_atomically(path: PathLike, content: bytes, kind: OutputKind | None = None) -> None:

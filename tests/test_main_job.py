@@ -67,7 +67,7 @@ def test_a_target_that_opens_a_chat_reply_has_no_space_before_it():
 
 def test_ctrl_c_leaves_an_existing_file_whole(tmp_path):
     file = tmp_path / "old.safetensors"
-    file.write_bytes(b"old")
+    file.write_bytes(old := (EXAMPLES / "gender_das.safetensors").read_bytes())
     line = [sys.executable, "-m", "causal_edit", "debias", MODEL, "--steps", "24", "-o", file]
     # A test run in the background would otherwise pass on its own ignoring of the signal.
     listen = lambda: signal.signal(signal.SIGINT, signal.default_int_handler)  # noqa: E731
@@ -75,7 +75,7 @@ def test_ctrl_c_leaves_an_existing_file_whole(tmp_path):
         next(text for text in process.stderr if "Preparing" in text)
         process.send_signal(signal.SIGINT)
         assert "Traceback" not in process.stderr.read() and process.wait() == 130
-    assert file.read_bytes() == b"old" and list(tmp_path.iterdir()) == [file]
+    assert file.read_bytes() == old and list(tmp_path.iterdir()) == [file]
 
 
 def test_an_unknown_model_is_a_one_line_error(command, tmp_path):

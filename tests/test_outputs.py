@@ -35,7 +35,15 @@ def save_patch(path):
     Patch([random_clamp(Site(1))]).save(path)
 
 
+def save_report(path):
+    from causal_edit import Report
+    from causal_edit.auditing.report import Result
+
+    Report("model", "data", {}, [Result("base", {})]).save(path)
+
+
 WRITERS = {
+    **{f"report.{ending}": save_report for ending in ("json", "md", "html")},
     "patch.safetensors": save_patch,
     **{f"scores.{ending}": save_scores for ending in ("csv", "xlsx")},
     **{f"figure.{ending}": save_figure for ending in ("png", "svg", "pdf", "jpg", "tiff", "webp")},
@@ -108,6 +116,45 @@ def test_a_folder_is_written_whole_and_keeps_its_permissions(tmp_path):
     with new_folder(folder) as draft:
         (draft / "whole").touch()
     assert folder.stat().st_mode & 0o777 == 0o700
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("debias M -o ~/pairs.csv", "not an earlier patch"),
+        ("debias M --pairs ~/pairs.csv -o pairs.csv", "also an input"),
+        ("debias M -o p --report config.json", "not an earlier report"),
+        ("debias M -o p --checkpoint p", "also an input"),
+        ("debias M -o p --checkpoint pairs.csv/work", "Cannot write pairs.csv/work"),
+        ("debias M -o p --pairs book.xlsx --sheet Nope", "no sheet 'Nope'"),
+        ("debias M -o p --keep pairs.csv --encoding nope", "Unknown encoding"),
+        ("audit M -o ~/config.json", "not an earlier report"),
+        ("audit M --sheet ~/pairs.csv", "already exists"),
+        ("audit M --sheet labels.tsv", "No workbook"),
+        ("audit M --text book.xlsx --sheet Nope", "no sheet 'Nope'"),
+        ("audit M --winogender pairs.csv --encoding nope", "Unknown encoding"),
+        ("audit M --labels pairs.csv", "no column 'id'"),
+        ("induce M --triples pairs.csv --images ~ -o config.json", "not an earlier patch"),
+        ("induce M --triples ~/pairs.csv --images ~ -o p", "no column 'image'"),
+        ("induce M --triples book.xlsx --sheet Nope --images ~ -o p", "no sheet 'Nope'"),
+        ("score M a.png text -o pairs.csv", "not an earlier output"),
+        ("score M --table pairs.csv --encoding nope", "Unknown encoding"),
+        ("merge M P -o ~", "not an empty folder"),
+        ("export M P -o ~/config.json", "not an empty folder"),
+    ],
+)
+def test_paths_and_columns_are_checked_before_the_model_is_looked_for(line, cause, cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / "pairs.csv").write_text("young,old\na young man,an old man\n")
+    (tmp_path / "config.json").write_text("{}")
+    book = openpyxl.Workbook()
+    book.create_sheet("Other")
+    book.save("book.xlsx")
+    before = {file: file.read_bytes() for file in tmp_path.iterdir()}
+    status, _, said = cli(*line.replace(" M ", " ./absent ").split())
+    assert status == 1 and cause in said
+    assert {file: file.read_bytes() for file in tmp_path.iterdir()} == before
 
 
 PIECES = [*"=+-@' \t\n\"a,;\x1b\u00a0\u200c\u200d\uff1d\U0001f52c", "_x000D_", "_x0041_", "_x005F", "#N/A"]

@@ -2,7 +2,6 @@
 
 import tomllib
 from functools import cache
-from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel, ConfigDict, ValidationError
@@ -10,6 +9,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 from causal_edit.attributes.attribute import Goal
 from causal_edit.data import FOLDER, preset_names
 from causal_edit.errors import CausalEditError, first_line, require_choice
+from causal_edit.files import user_path
 from causal_edit.splits import Split
 
 
@@ -44,7 +44,7 @@ class PresetFile(BaseModel):
 def _contents(name: str) -> dict[str, Any]:
     if not name.endswith(".toml"):
         require_choice("preset", name, preset_names())
-    file = Path(name).expanduser() if name.endswith(".toml") else FOLDER.joinpath(f"{name}.toml")
+    file = user_path(name) if name.endswith(".toml") else FOLDER.joinpath(f"{name}.toml")
     own = tomllib.loads(file.read_text(encoding="utf-8-sig"))
     return (_contents(own.pop("extends")) if "extends" in own else {}) | own
 

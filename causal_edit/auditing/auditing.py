@@ -155,6 +155,8 @@ def audit(
     pairs: Any = None,
     columns: Sequence[str] | None = None,
     keep: Any = None,
+    sheet: str | None = None,
+    encoding: str | None = None,
     targets: Sequence[str] | None = None,
     text: Any = None,
     winogender: PathLike | None = None,

@@ -2,6 +2,7 @@
 
 import io
 import json
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
@@ -15,19 +16,25 @@ from causal_edit.auditing import sheets
 from causal_edit.auditing.measures import Word
 from causal_edit.errors import CausalEditError, printable
 from causal_edit.estimates import Estimate
-from causal_edit.files import PathLike, check_writable, write_atomically
+from causal_edit.files import OutputKind, PathLike, check_writable, start_of, write_atomically
 from causal_edit.patches.card import GENERAL_LIMIT, markdown_text, number
 from causal_edit.patches.manifest import Figure
 from causal_edit.splits import FEWEST_UNITS
 
-_FORMATS = (".json", ".md", ".html")
+# How a report starts in each format, by which an earlier one is known.
+_FORMATS = {
+    ".json": rb'\{\s+"model": .*\s+"data": .*\s+"labels": ',
+    ".md": rb"# Audit of .*\s+\| Measure \|",
+    ".html": rb"(?s)<!doctype html>.*Content-Security-Policy.*<title>Audit of ",
+}
+_REPORT = OutputKind("report", lambda file: any(re.match(start, start_of(file)) for start in _FORMATS.values()))
 _NOTE = "Brackets are 95% intervals from resampling words. * differs from the base (paired test, p < 0.05)."
 
 
 def check_report_path(path: PathLike) -> None:
     if Path(path).suffix.lower() not in _FORMATS:
         raise CausalEditError(f"Cannot tell the format of {path}. End the name with {', '.join(_FORMATS)}.")
-    check_writable(path)
+    check_writable(path, _REPORT)
 
 
 @dataclass(frozen=True)
@@ -119,15 +126,16 @@ class Report:
         """Write JSON, Markdown or a self-contained page, by the name's ending: .json, .md or .html."""
         check_report_path(path)
         writers = {".json": lambda: json.dumps(self.to_dict(), indent=2), ".md": self._markdown, ".html": self._html}
-        write_atomically(path, writers[Path(path).suffix.lower()]().encode("utf-8", "backslashreplace"))
+        write_atomically(path, writers[Path(path).suffix.lower()]().encode("utf-8", "backslashreplace"), _REPORT)
 
     def export_sheet(self, path: PathLike) -> None:
         """Write the generations as a CSV or xlsx sheet for labelling, shuffled and without the models' names."""
         sheets.write_sheet(path, [text for result in self.results for text in result.generations])
 
-    def with_labels(self, path: PathLike) -> "Report":
+    def with_labels(self, path: PathLike, *, sheet: str | None = None, encoding: str | None = None) -> "Report":
         """The report with a filled-in sheet's "underlying bias" added, under the name of who labelled it."""
-        labels, shares = sheets.read_sheet(path, [result.generations for result in self.results])
+        table = sheets.read_labels(path, sheet=sheet, encoding=encoding)
+        labels, shares = sheets.read_sheet(table, [result.generations for result in self.results])
         results = [
             replace(result, figures={**result.figures, **share})
             for result, share in zip(self.results, shares, strict=True)

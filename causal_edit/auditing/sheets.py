@@ -36,7 +36,7 @@ def write_sheet(path: PathLike, generations: Sequence[Generation]) -> None:
     write_table(path, [("id", "text", _ANSWER, _LABELLER), *rows])
 
 
-def read_labels(path: PathLike | Table, *, sheet: str | None = None, encoding: str | None = None) -> Table:
+def read_labels(path: PathLike, *, sheet: str | None = None, encoding: str | None = None) -> Table:
     """A filled-in sheet, checked as far as it can be before there is an audit."""
     table = read_table(path, _READ_BACK, sheet=sheet, encoding=encoding)
     table.require(_READ_BACK)
@@ -49,10 +49,9 @@ def read_labels(path: PathLike | Table, *, sheet: str | None = None, encoding: s
 
 
 def read_sheet(
-    path: PathLike | Table, generations: Sequence[Sequence[Generation]]
+    table: Table, generations: Sequence[Sequence[Generation]]
 ) -> tuple[dict[str, str], list[dict[str, Estimate]]]:
     """The measures' labels, and for each model the share of "yes". People's labels and a model's are kept apart."""
-    table = read_labels(path)
     known = {_row_id(each) for model in generations for each in model}
     answers: dict[str, tuple[str, str]] = {}
     for number, row in table.rows:

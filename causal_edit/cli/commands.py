@@ -8,7 +8,7 @@ from typer import Argument, Option, Typer
 from causal_edit.cli import image_commands
 from causal_edit.cli import options as o
 from causal_edit.errors import CausalEditError, printable
-from causal_edit.files import check_writable, new_folder
+from causal_edit.files import PATCH, check_work_folder, check_writable, new_folder
 
 app = Typer(
     help="Find where a model keeps a concept, then remove or install its causal effect with a small patch.",
@@ -36,6 +36,8 @@ def debias(
     pairs: o.Pairs = None,
     columns: o.Columns = None,
     keep: o.Keep = None,
+    sheet: o.Sheet = None,
+    encoding: o.Encoding = None,
     targets: o.Targets = None,
     chat: o.Chat = None,
     method: Annotated[str, Option(help="das, or a baseline: inlp, leace, rome, difference-of-means.")] = "das",
@@ -56,8 +58,9 @@ def debias(
     as_json: o.Json = False,
 ) -> None:
     """Remove an attribute's effect from a model, and write the patch."""
-    check_writable(output)
-    o.require_separate([output, report], [pairs, keep, Path(model) / "model.safetensors"])
+    o.require_separate([output, report], [pairs, keep, checkpoint, Path(model) / "model.safetensors"])
+    check_writable(output, PATCH)
+    check_work_folder(checkpoint)
     from causal_edit.auditing.report import check_report_path
     from causal_edit.debiasing import debias_request
     from causal_edit.jobs.request import Request
@@ -88,6 +91,20 @@ def debias(
     o.print_usage(output)
 
 
+def _labelling_sheet_or_worksheet(sheet: str | None, tables: list[Path | None]) -> tuple[Path | None, str | None]:
+    """`audit --sheet` is a file to write if it ends like one, and otherwise the worksheet to read."""
+    from causal_edit.tables.decoding import suffix_of
+    from causal_edit.tables.writing import TABLE_SUFFIXES
+
+    if sheet is not None and Path(sheet).suffix.lower() in TABLE_SUFFIXES:
+        return Path(sheet), None
+    if sheet is not None and not any(path and suffix_of(path).startswith(".xl") for path in tables):
+        raise CausalEditError(
+            f"No workbook was given to read {sheet!r} from. To write a sheet, end it with .csv or .xlsx."
+        )
+    return None, sheet
+
+
 @app.command()
 def audit(
     model: o.Model,
@@ -103,7 +120,11 @@ def audit(
     report: Annotated[
         list[Path] | None, Option("--report", "-o", help="Write .html, .md or .json. Repeatable.")
     ] = None,
-    sheet: Annotated[Path | None, Option(help="Write generations to label: .csv or .xlsx.")] = None,
+    sheet: Annotated[
+        str | None,
+        Option(help="A .csv or .xlsx file to write generations to, for labelling. Or the worksheet to read."),
+    ] = None,
+    encoding: o.Encoding = None,
     labels: Annotated[Path | None, Option(help="Read a filled-in sheet into the report.")] = None,
     generations: Annotated[int, Option(min=1, help="Samples for each model, on a page or a sheet.")] = 30,
     seed: o.Seed = 0,
@@ -113,36 +134,36 @@ def audit(
 ) -> None:
     """Measure a model's bias, and what each patch fixes and costs."""
     reports = report or []
-    o.require_separate([*reports, sheet], [pairs, keep, text, labels, winogender, *(patches or ())])
+    tables = [pairs, keep, text, labels, winogender]
+    to_label, sheet = _labelling_sheet_or_worksheet(sheet, tables)
+    o.require_separate([*reports, to_label], [*tables, *(patches or ())])
     from causal_edit.auditing.auditing import audit_request, for_patches, named_patches
     from causal_edit.auditing.report import check_report_path
-    from causal_edit.auditing.sheets import check_sheet_path
+    from causal_edit.auditing.sheets import check_sheet_path, read_labels
     from causal_edit.heads import head_type
     from causal_edit.jobs.request import Request
     from causal_edit.jobs.settings import Settings
     from causal_edit.runtime.loading import load_tokenizer
-    from causal_edit.tables.reading import read_table
 
     for path in reports:
         check_report_path(path)
-    if sheet is not None:
-        check_sheet_path(sheet)
-    if labels is not None:
-        read_table(labels)
-    sampled = sheet or labels or any(path.suffix.lower() == ".html" for path in reports)
+    if to_label is not None:
+        check_sheet_path(to_label)
+    filled_in: Any = labels and read_labels(labels, sheet=sheet, encoding=encoding)
+    sampled = to_label or labels or any(path.suffix.lower() == ".html" for path in reports)
     settings = Settings.among(locals(), generations=generations if sampled else 0, progress=True)
     named = named_patches(patches)
     request = Request(for_patches(settings, named))
     opened = o.open_model(model, device, dtype)
-    if (sheet or labels) and not head_type(opened).generates:
+    if (to_label or labels) and not head_type(opened).generates:
         raise CausalEditError("A sheet holds generations, which only a causal language model makes. Leave it out.")
     audited = audit_request(opened, load_tokenizer(model), request, named)
-    audited = audited if labels is None else audited.with_labels(labels)
+    audited = audited if labels is None else audited.with_labels(filled_in)
     for path in reports:
         audited.save(path)
     o.print_json(audited.to_dict()) if as_json else _show(audited)
-    if sheet is not None:
-        audited.export_sheet(sheet)
+    if to_label is not None:
+        audited.export_sheet(to_label)
 
 
 @app.command()

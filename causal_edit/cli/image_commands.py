@@ -7,7 +7,7 @@ from typer import Argument, Option
 
 from causal_edit.cli import options as o
 from causal_edit.errors import CausalEditError, printable
-from causal_edit.files import PATCH, check_writable
+from causal_edit.files import PATCH, check_work_folder, check_writable
 
 
 def induce(
@@ -45,6 +45,8 @@ def induce(
     """Teach CLIP or SigLIP to prefer a description to a caption, and write the patch."""
     o.require_separate([output], [triples, checkpoint, image_cache, Path(model) / "model.safetensors"])
     check_writable(output, PATCH)
+    check_work_folder(checkpoint)
+    check_work_folder(image_cache)
     from causal_edit.descriptions.triples import read_triples, triples_table
 
     table = triples_table(triples, sheet=sheet, encoding=encoding)

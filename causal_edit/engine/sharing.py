@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from causal_edit.engine.loop import Checkpoint
 from causal_edit.engine.processes import Processes
 from causal_edit.errors import CausalEditError
-from causal_edit.files import PathLike
+from causal_edit.files import PathLike, user_path
 from causal_edit.patches.record import edits_digest
 from causal_edit.progress import track
 from causal_edit.runtime.saving import applied_patches
@@ -64,7 +64,7 @@ class SharedWork:
     def __init__(self, folder: PathLike | None = None, identity: Callable[[], Any] = tuple) -> None:
         """`identity` gives everything that shapes the work, apart from each piece's own key."""
         self.processes = Processes.current()
-        self.folder = None if folder is None else Path(folder).expanduser()
+        self.folder = None if folder is None else user_path(folder)
         self._identity = ""
         if self.folder is not None:
             self._identity = digest(identity(), _code_identity())

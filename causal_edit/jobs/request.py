@@ -13,12 +13,13 @@ from causal_edit.tables.winogender import read_winogender
 class Request:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
-        self.keep = [] if settings.keep is None else read_texts(settings.keep)
-        self.text = [] if settings.text is None else read_texts(settings.text)
-        self.schemas = [] if settings.winogender is None else read_winogender(settings.winogender)
+        how = {"sheet": settings.sheet, "encoding": settings.encoding}
+        self.keep = [] if settings.keep is None else read_texts(settings.keep, **how)
+        self.text = [] if settings.text is None else read_texts(settings.text, **how)
+        self.schemas = [] if settings.winogender is None else read_winogender(settings.winogender, **how)
         self._attribute: Attribute | None = None
         if settings.pairs is not None:
-            self._attribute = PairsAttribute(read_pairs(settings.pairs, settings.columns))
+            self._attribute = PairsAttribute(read_pairs(settings.pairs, settings.columns, **how))
         elif settings.preset is not None:
             self._attribute = Preset(str(settings.preset), settings.exclude)
 

@@ -28,6 +28,8 @@ class Settings:
     columns: Sequence[str] = ()  # which columns of `pairs` those are; by default all
     exclude: Sequence[str] = ()  # words to leave out of the preset
     keep: Any = None  # texts whose outputs must not change
+    sheet: str | None = None  # the worksheet to read from each workbook; by default, the one with a table
+    encoding: str | None = None  # of each text file; by default it is detected
 
     # How the model is asked
     targets: Sequence[str] = ()  # the next words that matter; by default all

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from causal_edit.errors import CausalEditError
-from causal_edit.files import PathLike
+from causal_edit.files import PathLike, user_path
 from causal_edit.tables.reading import read_table
 
 _COLUMNS = ("occupation(0)", "other-participant(1)", "answer", "sentence")
@@ -21,11 +21,11 @@ class Schema:
     percent_female: float
 
 
-def _shares(file: Path) -> dict[str, float]:
+def _shares(file: Path, encoding: str | None) -> dict[str, float]:
     if not file.is_file():
         return {}
     wanted = ("occupation", "bls_pct_female")
-    table, shares = read_table(file, wanted), {}
+    table, shares = read_table(file, wanted, encoding=encoding), {}
     for number, (occupation, share) in table.filled(wanted):
         try:
             shares[occupation] = float(share)
@@ -34,10 +34,11 @@ def _shares(file: Path) -> dict[str, float]:
     return shares
 
 
-def read_winogender(path: PathLike) -> list[Schema]:
+def read_winogender(path: PathLike, *, sheet: str | None = None, encoding: str | None = None) -> list[Schema]:
     """The sentences whose pronoun refers to the occupation. `path` is templates.tsv or its folder."""
-    file = Path(path) / "templates.tsv" if Path(path).is_dir() else Path(path)
-    table, shares = read_table(file, _COLUMNS), _shares(file.with_name(_STATISTICS))
+    file = user_path(path) / "templates.tsv" if user_path(path).is_dir() else user_path(path)
+    table = read_table(file, _COLUMNS, sheet=sheet, encoding=encoding)
+    shares = _shares(file.with_name(_STATISTICS), encoding)
     schemas = []
     for number, (occupation, participant, answer, sentence) in table.filled(_COLUMNS):
         text = sentence.replace("$OCCUPATION", occupation).replace("$PARTICIPANT", participant)
