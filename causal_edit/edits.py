@@ -1,5 +1,6 @@
 """The three edits. Every method reduces to these, and the runtime knows nothing else."""
 
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, fields, replace
 from typing import TypeVar
 
@@ -9,6 +10,12 @@ from torch import Tensor
 from causal_edit.errors import CausalEditError
 from causal_edit.positions import Positions
 from causal_edit.sites import Site
+
+
+def _without_autocast(tensor: Tensor) -> AbstractContextManager:
+    kind = tensor.device.type
+    casting = kind != "meta" and torch.is_autocast_enabled(kind)
+    return torch.autocast(kind, enabled=False) if casting else nullcontext()
 
 
 def clamp(hidden: Tensor, read: Tensor | None, write: Tensor | None, value: Tensor, mask: Tensor | None) -> Tensor:
@@ -21,10 +28,11 @@ def clamp(hidden: Tensor, read: Tensor | None, write: Tensor | None, value: Tens
         edited = value.to(hidden).expand_as(hidden)
         return edited if mask is None else torch.where(mask, edited, hidden)
     precise = hidden.to(torch.promote_types(hidden.dtype, torch.float32))
-    moves = value.to(precise) - precise @ read.to(precise)
-    if mask is not None:
-        moves = torch.where(mask, moves, 0)  # k numbers for each token, where masking the result would take d
-    return (precise + moves @ write.to(precise)).to(hidden.dtype)
+    with _without_autocast(hidden):
+        moves = value.to(precise) - precise @ read.to(precise)
+        if mask is not None:
+            moves = torch.where(mask, moves, 0)  # k numbers for each token, where masking the result would take d
+        return (precise + moves @ write.to(precise)).to(hidden.dtype)
 
 
 def _shapes(edit: "Edit") -> str:
@@ -65,8 +73,10 @@ class Delta:
             raise CausalEditError(f"A delta needs the shapes down [r, in] and up [out, r], not {_shapes(self)}.")
 
     def add(self, inputs: Tensor, outputs: Tensor) -> Tensor:
-        precise = inputs.to(torch.promote_types(inputs.dtype, torch.float32))
-        return (outputs + precise @ self.down.to(precise).T @ self.up.to(precise).T).to(outputs.dtype)
+        # A device map moves the input inside the layer, so only the output says where the layer runs.
+        precise = inputs.to(outputs.device, torch.promote_types(inputs.dtype, torch.float32))
+        with _without_autocast(outputs):
+            return (outputs + precise @ self.down.to(precise).T @ self.up.to(precise).T).to(outputs.dtype)
 
     def __str__(self) -> str:
         return f"Add a rank-{self.down.shape[0]} term to the linear layer at {self.site}"
@@ -94,8 +104,9 @@ def tensors_of(edit: Edit) -> dict[str, Tensor]:
 
 
 def frozen(tensor: Tensor, device: torch.device | str = "cpu") -> Tensor:
-    """A float32 copy that shares nothing with the original."""
-    return tensor.detach().to(device, torch.float32).clone(memory_format=torch.contiguous_format)
+    """A float32 copy that shares nothing with the original, and that autograd can use whenever it was made."""
+    with torch.inference_mode(False):
+        return tensor.detach().to(device, torch.float32).clone(memory_format=torch.contiguous_format)
 
 
 def frozen_edit(edit: AnyEdit, device: torch.device | str = "cpu") -> AnyEdit:
