@@ -1,5 +1,7 @@
 """Which module an edit touches. Sites are found from a model's structure, with no table of architectures."""
 
+import inspect
+import re
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -12,6 +14,12 @@ from causal_edit.errors import CausalEditError, near_matches, require_choice
 
 Component = Literal["output", "input", "attention", "heads", "mlp", "neurons"]
 Side = Literal["input", "output"]
+
+# Widths alone do not find an output projection: gates, recurrent mixers and learned norms give the same width.
+_ATTENTION_OUTPUT = re.compile(r"(^|\.)(w?o|o_\w+|out\w*|\w+_out|c_proj|proj\w*|dense)($|\.)", re.IGNORECASE)
+_NOT_MLP = re.compile(r"attn|gate|mamba|mixer\.out_proj|norm|per_layer")
+_EXPERTS = re.compile(r"expert|moe|router")
+_UNQUANTISED = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
 @dataclass(frozen=True)
@@ -68,7 +76,7 @@ class Stack:
             return self.name == "decoder"
         if any(flag is not None for flag in flags):
             return any(flags)
-        return hasattr(getattr(self.tower, "config", None), "use_cache") and self.name == "main"
+        return hasattr(getattr(self.tower, "config", None), "use_cache") and self.name in ("main", "text")
 
 
 @dataclass(frozen=True)
@@ -86,12 +94,24 @@ def is_transformers_model(module: object) -> bool:
     return modeling is not None and isinstance(module, modeling.PreTrainedModel)
 
 
+def is_sentence_transformer(model: nn.Module) -> bool:
+    """Whether `model` is a SentenceTransformer, a CrossEncoder or their kin, around a transformers model."""
+    return hasattr(type(model), "transformers_model") and any(map(is_transformers_model, model.modules()))
+
+
+def _outermost_models(module: nn.Module) -> set[nn.Module]:
+    return {module} if is_transformers_model(module) else set().union(*map(_outermost_models, module.children()))
+
+
 def unwrap(model: nn.Module) -> Any:
-    """The model inside torch.compile, PEFT and data-parallel wrappers."""
+    """The model inside torch.compile, PEFT, data-parallel and sentence-transformers wrappers."""
     if "_orig_mod" in model._modules:
         return unwrap(model.get_submodule("_orig_mod"))
     if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
         return unwrap(model.module)
+    if is_sentence_transformer(model):
+        found = _outermost_models(model)
+        return found.pop() if len(found) == 1 else model
     inner = getattr(type(model), "get_base_model", None)
     return model if inner is None else unwrap(inner(model))
 
@@ -111,6 +131,13 @@ def _is_block(module: nn.Module) -> bool:
     return any(kind.__name__ == "GradientCheckpointingLayer" for kind in type(unwrap(module)).__mro__)
 
 
+def _is_plain_stack(blocks: nn.ModuleList, tower: nn.Module) -> bool:
+    """For architectures such as MPNet, whose blocks have no common class."""
+    depth = getattr(getattr(tower, "config", None), "num_hidden_layers", None)
+    first_arguments = {tuple(inspect.signature(type(unwrap(block)).forward).parameters)[1:2] for block in blocks}
+    return len(blocks) == depth and first_arguments == {("hidden_states",)} and all(map(attention_modules, blocks))
+
+
 def _stack_name(model: nn.Module, path: str, tower: nn.Module) -> str:
     config = getattr(tower, "config", None)
     for modality in ("text", "vision"):
@@ -123,21 +150,35 @@ def _stack_name(model: nn.Module, path: str, tower: nn.Module) -> str:
 
 def find_stacks(model: nn.Module) -> list[Stack]:
     model = unwrap(model)
-    stacks = []
-    for path, module in model.named_modules():
-        if isinstance(module, nn.ModuleList) and len(module) and all(map(_is_block, module)):
-            tower = _tower_of(model, path)
-            stacks.append(Stack(_stack_name(model, path, tower), module, tower))
-    return stacks
+    lists = [(path, each) for path, each in model.named_modules() if isinstance(each, nn.ModuleList) and len(each)]
+    found = [(path, blocks) for path, blocks in lists if all(map(_is_block, blocks))]
+    if not found and is_transformers_model(model):
+        found = [(path, blocks) for path, blocks in lists if _is_plain_stack(blocks, _tower_of(model, path))]
+    towers = [(path, blocks, _tower_of(model, path)) for path, blocks in found]
+    return [Stack(_stack_name(model, path, tower), blocks, tower) for path, blocks, tower in towers]
+
+
+def _language_stacks(model: Any, stacks: list[Stack]) -> list[Stack]:
+    """In a multimodal language model, the stack that the tokens enter. Two equal towers have no such stack."""
+    if not is_transformers_model(model) or model.config.is_encoder_decoder or hasattr(model, "get_text_features"):
+        return []
+    try:
+        embeddings = model.get_input_embeddings()
+    except NotImplementedError:
+        return []
+    return [stack for stack in stacks if stack.name != "vision" and embeddings in stack.tower.modules()]
 
 
 def find_stack(model: nn.Module, name: str | None = None) -> Stack:
+    """The stack of that name. With no name: the only one, or the text stack of a multimodal language model."""
     stacks = find_stacks(model)
     if not stacks:
         raise CausalEditError(
             f"{type(model).__name__} has no stack of transformer blocks. Name a module instead: Site(path='...')."
         )
     matching = [stack for stack in stacks if name in (None, stack.name)]
+    if len(matching) != 1 and len(stacks) > 1 and name in (None, "text"):
+        matching = _language_stacks(unwrap(model), stacks) or matching
     if len(matching) != 1:
         names = ", ".join(stack.name for stack in stacks)
         problem = f"has no stack {name!r}" if not matching else "has several stacks"
@@ -147,19 +188,40 @@ def find_stack(model: nn.Module, name: str | None = None) -> Stack:
 
 def is_linear(module: nn.Module) -> bool:
     module = getattr(module, "base_layer", module)  # a PEFT adapter stands for the layer that it wraps
-    return isinstance(module, nn.Linear) or type(module).__name__ == "Conv1D"
+    name = type(module).__name__
+    # Many quantised layers are not nn.Linear, but have its name and widths.
+    alike = "Linear" in name and all(isinstance(vars(module).get(key), int) for key in ("in_features", "out_features"))
+    return isinstance(module, nn.Linear) or name == "Conv1D" or alike
+
+
+def quantisation(weight: object) -> str | None:
+    """The name of the form in which `weight` is kept, unless it is plain numbers that can be read and written."""
+    if not isinstance(weight, Tensor):
+        return "packed"
+    if type(weight) not in (Tensor, nn.Parameter):
+        return type(weight).__name__
+    return None if weight.dtype in _UNQUANTISED else str(weight.dtype).removeprefix("torch.")
+
+
+def require_unquantised(weight: object, owner: nn.Module) -> None:
+    if form := quantisation(weight):
+        raise CausalEditError(
+            f"This needs plain weights, but a weight of {type(owner).__name__} is quantised ({form}). "
+            "Load the model without quantisation for this step."
+        )
 
 
 def linear_weight(module: nn.Module) -> Tensor:
     """The weight as [out, in]. GPT-2's Conv1D stores it transposed."""
     inner: Any = getattr(module, "base_layer", module)
-    return inner.weight if isinstance(inner, nn.Linear) else inner.weight.T
+    require_unquantised(getattr(inner, "weight", None), inner)
+    return inner.weight.T if type(inner).__name__ == "Conv1D" else inner.weight
 
 
 def linear_widths(module: nn.Module) -> tuple[int, int]:
     """(in, out). Read from attributes, since a quantised weight has another shape."""
     inner: Any = getattr(module, "base_layer", module)
-    return (inner.in_features, inner.out_features) if isinstance(inner, nn.Linear) else (inner.nx, inner.nf)
+    return (inner.nx, inner.nf) if type(inner).__name__ == "Conv1D" else (inner.in_features, inner.out_features)
 
 
 def linear_layers(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
@@ -177,13 +239,19 @@ def attention_modules(block: nn.Module) -> list[nn.Module]:
 def _output_projection(block: nn.Module, site: Site, width: int | None) -> nn.Module:
     attentions = attention_modules(block)
     if site.component in ("attention", "heads"):
-        layers = [layer for attention in attentions[:1] for _, layer in linear_layers(attention)]
+        named = [item for attention in attentions[:1] for item in linear_layers(attention)]
+        layers = [layer for name, layer in named if _ATTENTION_OUTPUT.search(name) and "gate" not in name]
+    elif experts := next((name for name, _ in block.named_modules() if _EXPERTS.search(name)), None):
+        raise CausalEditError(
+            f"There is no {site}: that block is a mixture of experts, with no single output projection. Use the "
+            f"block's output, Site({site.layer}), or the mixture's, Site({site.layer}, path={experts.split('.')[0]!r})."
+        )
     else:
         inside = {layer for attention in attentions for _, layer in linear_layers(attention)}
-        layers = [layer for _, layer in linear_layers(block) if layer not in inside]
+        layers = [layer for name, layer in linear_layers(block) if layer not in inside and not _NOT_MLP.search(name)]
     layers = [layer for layer in layers if width in (None, linear_widths(layer)[1])]
     if not layers:
-        names = ", ".join(name for name, _ in linear_layers(block))
+        names = ", ".join(name for name, _ in [*linear_layers(block)] or block.named_children())
         raise CausalEditError(f"Cannot find {site}. Give the site a path instead, from: {names}.")
     return layers[-1]
 
@@ -205,8 +273,10 @@ def hidden_width(tower: nn.Module) -> int | None:
 
 
 def locate(model: nn.Module, site: Site) -> Location:
-    model = unwrap(model)
+    given, model = model, unwrap(model)
     if site.layer is None:
+        if is_sentence_transformer(given) and site.path and site.path in dict(given.named_modules()):
+            model = given  # its own paths, which reach the layers after pooling too
         path, module = _by_path(model, site.path or "", site)
         tower = _tower_of(model, path)
         return Location(module, tower, next((stack for stack in find_stacks(model) if stack.tower is tower), None))
@@ -225,4 +295,5 @@ def site_width(location: Location, site: Site) -> int | None:
     """The width of the activation, where it can be known without running the model."""
     if is_linear(location.module):
         return linear_widths(location.module)[site.side == "output"]
-    return hidden_width(location.tower) if _is_block(location.module) else None
+    blocks = map(unwrap, location.stack.blocks if location.stack else ())
+    return hidden_width(location.tower) if _is_block(location.module) or location.module in blocks else None
