@@ -22,7 +22,8 @@ class Hub(ThreadingHTTPServer):
     def commit(self, repo_id, branch, files):
         repo = self.repos[repo_id]
         sha = hashlib.sha1(f"{repo_id}{len(repo['commits'])}".encode()).hexdigest()
-        repo["commits"][sha] = {**repo["commits"].get(repo["branches"].get(branch), {}), **files}
+        files = {**repo["commits"].get(repo["branches"].get(branch), {}), **files}
+        repo["commits"][sha] = {name: content for name, content in files.items() if content is not None}
         repo["branches"][branch] = sha
         return sha
 
@@ -83,6 +84,11 @@ class Handler(BaseHTTPRequestHandler):
             return self.commit(repo_id, revision, body)
         if action == "resolve":
             return self.resolve(sha, repo["commits"][sha].get(rest))
+        if action == "tree":
+            files = repo["commits"][sha].items()
+            return self.reply(
+                200, [{"type": "file", "path": name, "size": len(held), "oid": sha} for name, held in files]
+            )
         siblings = [{"rfilename": name} for name in repo["commits"][sha]]
         return self.reply(200, {"id": repo_id, "sha": sha, "private": repo["private"], "siblings": siblings})
 
@@ -108,7 +114,9 @@ class Handler(BaseHTTPRequestHandler):
         hub, files = self.server, {}
         for line in map(json.loads, body.splitlines()):
             value = line["value"]
-            if line["key"] != "header":
+            if line["key"] == "deletedFile":
+                files[value["path"]] = None
+            elif line["key"] != "header":
                 files[value["path"]] = (
                     hub.blobs[value["oid"]] if line["key"] == "lfsFile" else base64.b64decode(value["content"])
                 )

@@ -9,8 +9,9 @@ from unittest import mock
 import pytest
 from hub_stand_in import TOKEN, Hub
 from mutations import every_kind_of_field
+from tiny import build, close, random_clamp, token_ids
 
-from causal_edit import CausalEditError, Patch
+from causal_edit import CausalEditError, Patch, Site, load, merge, patch
 from causal_edit.patches.card import model_card
 from causal_edit.patches.hub import download_if_present
 from causal_edit.patches.manifest import Base
@@ -149,6 +150,52 @@ def test_the_push_command_then_offline_use(hub, client, environment, command, tm
     before = len(hub.requests)
     assert "owner/model" in command("inspect", "me/command", env={**environment, "HF_HUB_OFFLINE": "1"}).stdout
     assert len(hub.requests) == before
+
+
+CLAMPS = [Patch([random_clamp(Site(layer, "mlp"), seed=layer)]) for layer in range(3)]
+
+
+def push(repo, count, seed=0, **options):
+    base = build("gpt2", seed)
+    (patch(base, CLAMPS[:count]) if count else base).push_to_hub(repo, token=TOKEN, **options)
+
+
+def logits_by_every_entry_point(reference, seed):
+    base = build("gpt2", seed)
+    models = [load(reference), patch(base, reference), merge(base, reference), patch(base, Patch.load(reference))]
+    expected = patch(base, CLAMPS[: len(Patch.load(reference).edits)])(token_ids()).logits
+    return [close(model(token_ids()).logits, expected) for model in models], len(Patch.load(reference).edits)
+
+
+def open_plainly(repo):
+    type(build("gpt2")).from_pretrained(repo)
+
+
+def test_a_repository_holds_exactly_its_last_push(hub, client):
+    for seed, (count, shard) in enumerate([(3, "50GB"), (2, "10KB"), (1, "50GB")]):
+        client(push, "me/model", count, seed, max_shard_size=shard)
+        for reference in ("me/model", "hf://me/model@main"):
+            assert client(logits_by_every_entry_point, reference, seed) == ([True] * 4, count)
+    assert sum(name.endswith(".safetensors") for name in hub.files("me/model")) == 2
+    with pytest.raises(OSError):
+        client(open_plainly, "me/model")
+
+
+def test_a_push_over_plain_weights_is_refused(hub, client):
+    client(push, "me/plain", 0)
+    before = hub.files("me/plain")
+    for revision in (None, "trial"):
+        with pytest.raises(CausalEditError, match="would load unpatched"):
+            client(push, "me/plain", 1, revision=revision)
+    assert hub.files("me/plain") == before and list(hub.repos["me/plain"]["branches"]) == ["main"]
+
+
+def test_a_repository_as_the_first_release_wrote_it_loads_whole(hub, client, tmp_path):
+    build("gpt2").save_pretrained(tmp_path, variant="needs_causal_edit")
+    CLAMPS[1].save(tmp_path / "causal_edit.1.safetensors")
+    client(CLAMPS[0].push_to_hub, "me/first", token=TOKEN)
+    hub.commit("me/first", "main", {file.name: file.read_bytes() for file in tmp_path.iterdir()})
+    assert client(logits_by_every_entry_point, "me/first", 0) == ([True] * 4, 2)
 
 
 def test_text_from_a_manifest_stays_text_in_the_card():

@@ -2,7 +2,9 @@ import copy
 import subprocess
 import sys
 import warnings
+from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
@@ -124,6 +126,100 @@ def test_trainer_saves_the_patch(tmp_path):
     model = patch(build("gpt2"), clamp_patch())
     hf.Trainer(model, hf.TrainingArguments(tmp_path, report_to=[], use_cpu=True)).save_model()
     assert close(load(tmp_path)(token_ids()).logits, model(token_ids()).logits)
+
+
+def test_a_model_that_was_given_a_patched_part_refuses_to_save(tmp_path):
+    outer, deeper = build("llama"), build("llama")
+    outer.model = patch(outer.model, clamp_patch())
+    deeper.model.norm = patch(deeper.model.norm, Patch([random_clamp(Site(path=""))]))
+    for model in (outer, deeper):
+        with pytest.raises(CausalEditError, match="drop"):
+            model.save_pretrained(tmp_path)
+    assert not list(tmp_path.glob("*.safetensors"))
+
+
+def test_a_save_that_is_stopped_at_any_step_leaves_the_old_model_or_none(tmp_path, monkeypatch):
+    old = patch(build("gpt2"), clamp_patch(2))
+    new = patch(build("gpt2", seed=1), clamp_patch(0), clamp_patch(1, Site(2)))
+    move, outcomes = Path.replace, []
+    while "new" not in outcomes:
+        moves = iter(range(len(outcomes)))
+
+        def stopping(path, target, moves=moves):
+            if next(moves, None) is None:
+                raise KeyboardInterrupt
+            return move(path, target)
+
+        old.save_pretrained(tmp_path)
+        with monkeypatch.context() as context, suppress(KeyboardInterrupt):
+            context.setattr(Path, "replace", stopping)
+            new.save_pretrained(tmp_path)
+        assert not list(tmp_path.glob(".*"))
+        try:
+            found = load(tmp_path)(token_ids()).logits
+        except CausalEditError:
+            with pytest.raises(CausalEditError, match="stopped"):
+                Patch.load(tmp_path)
+            outcomes.append("refused")
+        else:
+            outcomes.append("old" if close(found, old(token_ids()).logits) else "new")
+    assert close(found, new(token_ids()).logits) and set(outcomes) == {"old", "refused", "new"}
+
+
+def test_a_folder_holds_exactly_its_last_save(tmp_path):
+    both = patch(build("gpt2"), clamp_patch(0), clamp_patch(1, Site(2)))
+    one = patch(build("gpt2", seed=1), clamp_patch(2))
+    for model, shard in ((both, "50GB"), (one, "10KB"), (both, "50GB")):
+        model.save_pretrained(tmp_path, max_shard_size=shard)
+        load(tmp_path).save_pretrained(tmp_path, max_shard_size=shard)
+        assert close(load(tmp_path)(token_ids()).logits, model(token_ids()).logits)
+    assert len(list(tmp_path.glob("*.safetensors"))) == 3
+    assert close(patch(build("gpt2"), tmp_path)(token_ids()).logits, both(token_ids()).logits)
+    with pytest.raises(CausalEditError, match="twice"):
+        patch(build("gpt2"), tmp_path, clamp_patch(0))
+    with pytest.raises(KeyError):  # not even with a config of its own
+        type(one).from_pretrained(tmp_path, config=one.config)
+    for damage, cause in (
+        (lambda: clamp_patch(3).save(tmp_path / "causal_edit.safetensors"), "not those"),
+        ((tmp_path / "causal_edit.1.safetensors").unlink, "lacks"),
+        (lambda: build("gpt2").save_pretrained(tmp_path), "saved over"),
+    ):
+        damage()
+        with pytest.raises(CausalEditError, match=cause):
+            load(tmp_path)
+
+
+@pytest.mark.parametrize("shard", ["50GB", "10KB"])
+def test_a_folder_as_the_first_release_wrote_it_loads_whole(shard, tmp_path):
+    base, first, second = build("gpt2"), clamp_patch(0), clamp_patch(1, Site(2))
+    base.save_pretrained(tmp_path, variant="needs_causal_edit", max_shard_size=shard)
+    first.save(tmp_path / "causal_edit.safetensors")
+    second.save(tmp_path / "causal_edit.1.safetensors")
+    for model in (load(tmp_path), patch(base, tmp_path)):
+        assert close(model(token_ids()).logits, patch(base, first, second)(token_ids()).logits)
+
+
+def test_trainer_restores_its_best_checkpoint_and_resumes(tmp_path):
+    base, rows = build("llama"), [{"input_ids": row, "labels": row} for row in token_ids()]
+    found = Patch([*clamp_patch().edits, Replace(Site(0, "mlp"), "weight", torch.ones(16, 24) / 8)])
+    every_step = {"max_steps": 2, "save_steps": 1, "eval_strategy": "steps", "eval_steps": 1, "learning_rate": 0.01}
+    # The highest loss counts as the best, so that the best checkpoint is not the last.
+    best = {"load_best_model_at_end": True, "metric_for_best_model": "loss", "greater_is_better": True}
+    settings = hf.TrainingArguments(tmp_path, report_to=[], use_cpu=True, disable_tqdm=True, **every_step, **best)
+
+    def trained(**options):
+        model = patch(base, found).requires_grad_()
+        hf.Trainer(model, settings, train_dataset=rows, eval_dataset=rows).train(**options)
+        return model.eval()(token_ids()).logits
+
+    def saved(step):
+        return load(tmp_path / f"checkpoint-{step}")(token_ids()).logits
+
+    kept, last = trained(), saved(2)
+    assert close(kept, saved(1)) and not close(kept, last)
+    trained(resume_from_checkpoint=str(tmp_path / "checkpoint-1"))
+    assert close(saved(2), last)
+    assert torch.equal(base(token_ids()).logits, build("llama")(token_ids()).logits)
 
 
 def test_another_process_gives_identical_logits_and_imports_no_fitting_code(tmp_path):

@@ -45,7 +45,7 @@ def export_adapter(base: nn.Module, patch: PatchLike, folder: PathLike) -> None:
         "target_modules": sorted(by_path),
         "r": rank,
         "lora_alpha": rank,  # PEFT scales by alpha / r
-        "fan_in_fan_out": not isinstance(model.get_submodule(next(iter(by_path))), nn.Linear),
+        "fan_in_fan_out": type(model.get_submodule(next(iter(by_path)))).__name__ == "Conv1D",
         "inference_mode": True,
     }
     with new_folder(folder) as draft:

@@ -1,16 +1,32 @@
 """A patch in words: the summary that `inspect` prints, and the Hub's model card."""
 
 import re
-from typing import TYPE_CHECKING
+from collections.abc import Mapping, Sequence
+from typing import Any, Protocol
 
 from causal_edit.errors import printable
 from causal_edit.patches.hub import is_repo_id
-
-if TYPE_CHECKING:
-    from causal_edit.patches.record import Patch
+from causal_edit.patches.manifest import Base, Figure
 
 GENERAL_LIMIT = "A patch changes what was measured, on the base model named here. It does not make a model unbiased."
 _MOST_EDITS_LISTED = 12
+
+
+class Described(Protocol):
+    """What the words are made from. `Patch` has all of it, and imports this module."""
+
+    @property
+    def edits(self) -> Sequence[object]: ...
+    @property
+    def base(self) -> Base: ...
+    @property
+    def alignments(self) -> Sequence[Any]: ...
+    @property
+    def recipe(self) -> Mapping[str, Any]: ...
+    @property
+    def audit(self) -> Sequence[Figure]: ...
+    @property
+    def limits(self) -> Sequence[str]: ...
 
 
 def markdown_text(text: object) -> str:
@@ -24,18 +40,18 @@ def number(value: float) -> str:
     return f"{value:.3g}" if abs(value) < 10 else f"{value:.2f}"
 
 
-def _edit_lines(patch: "Patch") -> list[str]:
+def _edit_lines(patch: Described) -> list[str]:
     lines = [str(edit) for edit in patch.edits[:_MOST_EDITS_LISTED]]
     if len(patch.edits) > _MOST_EDITS_LISTED:
         lines.append(f"... and {len(patch.edits) - _MOST_EDITS_LISTED} more edits")
     return lines
 
 
-def _recipe_lines(patch: "Patch") -> list[str]:
+def _recipe_lines(patch: Described) -> list[str]:
     return [f"{key}: {value}" for key, value in sorted(patch.recipe.items()) if not isinstance(value, list | dict)]
 
 
-def _figure_rows(patch: "Patch") -> list[tuple[str, str, str]]:
+def _figure_rows(patch: Described) -> list[tuple[str, str, str]]:
     rows = []
     for figure in patch.audit:
         interval = f" [{number(figure.low)}, {number(figure.high)}]" if figure.low < figure.high else ""
@@ -43,7 +59,7 @@ def _figure_rows(patch: "Patch") -> list[tuple[str, str, str]]:
     return rows
 
 
-def summary(patch: "Patch") -> list[str]:
+def summary(patch: Described) -> list[str]:
     base = patch.base
     made_for = f"{base.id or 'an unnamed model'} ({base.model_type or 'any architecture'})"
     sections = {
@@ -60,7 +76,7 @@ def summary(patch: "Patch") -> list[str]:
     return [line for title, body in sections.items() if body for line in (title, *(f"  {text}" for text in body))]
 
 
-def model_card(patch: "Patch", repo_id: str) -> str:
+def model_card(patch: Described, repo_id: str) -> str:
     from huggingface_hub import ModelCardData
 
     # Only a well-formed id reaches the metadata and the code block, where nothing can be escaped.

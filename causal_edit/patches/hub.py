@@ -1,14 +1,16 @@
 """Finding a patch on disk or on the Hugging Face Hub, and publishing one."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
-from causal_edit.errors import CausalEditError, first_line, near_matches
+from causal_edit.errors import CausalEditError, first_line
 from causal_edit.files import PathLike
+from causal_edit.patches.container import decode
+from causal_edit.patches.layout import is_ours
 
-PATCH_FILE = "causal_edit.safetensors"
 _FILE_ENDINGS = (".bin", ".pt", ".pth", ".pkl", ".json")
 
 
@@ -57,47 +59,27 @@ def hub_errors(doing: str) -> Iterator[None]:
         raise CausalEditError(f"Cannot {doing}: {cause}.") from error
 
 
-def find_patch_file(reference: PathLike, *, revision: str | None = None, token: str | bool | None = None) -> Path:
-    if isinstance(reference, str) and reference.startswith("hf://"):
-        from huggingface_hub import parse_hf_uri
+def _fetch(repo_id: str, filename: str, **options: Any) -> Path:
+    from huggingface_hub import hf_hub_download
 
-        with hub_errors(f"read the reference {reference}"):
-            uri = parse_hf_uri(reference)
-        if uri.type != "model" or (revision and uri.revision and revision != uri.revision):
-            raise CausalEditError(f"Write {reference} as hf://owner/name[@revision][/file], with one revision at most.")
-        return download(uri.id, uri.path_in_repo or PATCH_FILE, revision=uri.revision or revision, token=token)
-    path = Path(reference).expanduser()
-    if path.is_dir():
-        if not (path / PATCH_FILE).is_file():
-            raise CausalEditError(f"{reference} is a folder with no {PATCH_FILE}. Name the patch file itself.")
-        if any(path.glob("causal_edit.*.safetensors")):
-            raise CausalEditError(f"{reference} holds several patches. Name each file, or use load(folder).")
-        return path / PATCH_FILE
-    if path.is_file():
-        return path
-    if means_hub(reference):
-        return download(str(reference), PATCH_FILE, revision=revision, token=token)
-    neighbours = (file.name for file in path.parent.glob("*.safetensors"))
-    raise CausalEditError(f"There is no patch file {reference}. {near_matches(path.name, neighbours)}")
+    with hub_errors(f"download {filename} from {repo_id}"):
+        return Path(str(hf_hub_download(repo_id, filename, **options)))
 
 
-def download(repo_id: str, filename: str, *, revision: str | None, token: str | bool | None) -> Path:
-    """The cached file. The client checks no hash, so a copy that fails ours is fetched once more."""
-    from huggingface_hub import hf_hub_download, is_offline_mode
+def verified(file: Path, repo_id: str, filename: str, **options: Any) -> Path:
+    """The client checks no hash, so a cached patch that fails ours is fetched once more."""
+    from huggingface_hub import is_offline_mode
 
-    from causal_edit.patches.container import decode
-
-    def fetch(force: bool) -> Path:
-        with hub_errors(f"download {filename} from {repo_id}"):
-            return Path(str(hf_hub_download(repo_id, filename, revision=revision, token=token, force_download=force)))
-
-    file = fetch(force=False)
     try:
         with file.open("rb") as stream:
             decode(stream)
     except CausalEditError:
-        return file if is_offline_mode() else fetch(force=True)
+        return file if is_offline_mode() else _fetch(repo_id, filename, force_download=True, **options)
     return file
+
+
+def download(repo_id: str, filename: str, **options: Any) -> Path:
+    return verified(_fetch(repo_id, filename, **options), repo_id, filename, **options)
 
 
 def download_if_present(repo_id: str, filename: str, *, revision: str | None, token: str | bool | None) -> Path | None:
@@ -116,17 +98,26 @@ def download_if_present(repo_id: str, filename: str, *, revision: str | None, to
             return None  # a mirror says, or the cache remembers, that the file is absent
 
 
+def _refuse_models(repo_id: str, held: Sequence[str]) -> None:
+    if "config.json" in held:
+        raise CausalEditError(f"{repo_id} holds a model, whose card would be lost. Choose a new repository.")
+
+
 def publish(
     repo_id: str,
-    files_for: Callable[[str], dict[str, bytes]],
+    files_for: Callable[[str], Mapping[str, bytes | Path]],
     *,
     private: bool | None,
     revision: str | None,
     token: str | bool | None,
-    message: str,
-) -> str:
-    """Commit `files_for(full repo id)`, first creating the repository and the branch if they are new."""
-    from huggingface_hub import CommitOperationAdd, HfApi
+    check: Callable[[str, Sequence[str]], None] = _refuse_models,
+    **commit: Any,
+) -> Any:
+    """Commit `files_for(full repo id)`, first creating the repository and the branch if they are new.
+
+    `check` sees the files that are there. The same commit deletes what is left of an earlier push of ours.
+    """
+    from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
     from huggingface_hub.errors import RevisionNotFoundError
 
     if not is_repo_id(repo_id):
@@ -134,16 +125,22 @@ def publish(
     api = HfApi(token=token, library_name="causal-edit")
     with hub_errors(f"publish to {repo_id}"):
         repo_id = api.create_repo(repo_id, private=private, exist_ok=True).repo_id
+        new_branch = None
         try:
             existing = api.model_info(repo_id, revision=revision)
         except RevisionNotFoundError:
             if revision is None:
                 raise
-            api.create_branch(repo_id, branch=revision, exist_ok=True)
-        else:
-            if private and not existing.private:
-                raise CausalEditError(f"{repo_id} already exists and is public. Make it private, or choose a new name.")
-            if any(file.rfilename == "config.json" for file in existing.siblings or ()):
-                raise CausalEditError(f"{repo_id} holds a model, whose card would be lost. Choose a new repository.")
-        operations = [CommitOperationAdd(name, content) for name, content in files_for(repo_id).items()]
-        return api.create_commit(repo_id, operations, commit_message=message, revision=revision).commit_url
+            new_branch, existing = revision, api.model_info(repo_id)  # it will start with main's files
+        if private and not existing.private:
+            raise CausalEditError(f"{repo_id} already exists and is public. Make it private, or choose a new name.")
+        held = [file.rfilename for file in existing.siblings or ()]
+        check(repo_id, held)
+        files = files_for(repo_id)
+        if new_branch is not None:
+            api.create_branch(repo_id, branch=new_branch, exist_ok=True)
+        operations = [
+            *(CommitOperationAdd(name, content) for name, content in files.items()),
+            *(CommitOperationDelete(name) for name in held if is_ours(name) and name not in files),
+        ]
+        return api.create_commit(repo_id, operations, revision=revision, **commit)

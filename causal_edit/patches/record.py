@@ -14,7 +14,9 @@ from causal_edit.edits import Clamp, Delta, Edit, Replace, frozen, frozen_edit, 
 from causal_edit.errors import CausalEditError, printable, require_choice
 from causal_edit.files import PATCH, PathLike, write_atomically
 from causal_edit.patches import card, container, hub
+from causal_edit.patches.layout import PATCH_FILE
 from causal_edit.patches.manifest import FORMAT_VERSION, Base, ClampEntry, DeltaEntry, Figure, Manifest
+from causal_edit.patches.sources import Source, find_source
 from causal_edit.positions import Positions
 from causal_edit.sites import Site
 
@@ -106,9 +108,11 @@ class Patch:
 
     @classmethod
     def load(cls, path: PathLike, *, revision: str | None = None, token: str | bool | None = None) -> "Patch":
-        """Read a file, a folder that holds one patch, `owner/name` on the Hub, or an `hf://` reference."""
-        file = hub.find_patch_file(path, revision=revision, token=token)
-        return read_patch(file, shown_as=path)
+        """Read a file, a folder, `owner/name` on the Hub, or an `hf://` reference.
+
+        Several patches in a folder or a repository, as a saved model may have, give one patch with all their edits.
+        """
+        return _joined(read_patches(find_source(path, revision=revision, token=token)))
 
     def push_to_hub(
         self,
@@ -122,12 +126,12 @@ class Patch:
         """Publish the patch and a generated model card in one commit, and return the commit's URL."""
         return hub.publish(
             repo_id,
-            lambda full_id: {hub.PATCH_FILE: self._bytes(), "README.md": card.model_card(self, full_id).encode()},
+            lambda full_id: {PATCH_FILE: self._bytes(), "README.md": card.model_card(self, full_id).encode()},
             private=private,
             revision=revision,
             token=token,
-            message=commit_message,
-        )
+            commit_message=commit_message,
+        ).commit_url
 
 
 def _entry(item: Edit | Subspace) -> dict[str, Any]:
@@ -153,7 +157,27 @@ def from_bytes(content: bytes) -> Patch:
     return _assemble(*container.decode(io.BytesIO(content)))
 
 
-def read_patch(file: Path, shown_as: object) -> Patch:
+def _joined(patches: Sequence[Patch]) -> Patch:
+    """No audit measured them together, so it has none."""
+    if len(patches) == 1:
+        return patches[0]
+    return Patch(
+        [edit for each in patches for edit in each.edits],
+        base=next((each.base for each in patches if each.base.model_type), patches[0].base),
+        alignments=tuple(found for each in patches for found in each.alignments),
+        limits=tuple(dict.fromkeys(limit for each in patches for limit in each.limits)),
+    )
+
+
+def read_patches(source: Source) -> list[Patch]:
+    several = len(source.files) > 1
+    patches = [_read(file, f"{file.name} of {source.name}" if several else source.name) for file in source.files]
+    if source.contents is not None and source.contents.patches != tuple(edits_digest(each.edits) for each in patches):
+        raise CausalEditError(f"The patches in {source.name} are not those that its model was saved with. Save again.")
+    return patches
+
+
+def _read(file: Path, shown_as: object) -> Patch:
     try:
         with file.open("rb") as stream:
             return _assemble(*container.decode(stream))

@@ -4,6 +4,7 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from causal_edit.edits import Replace
@@ -11,10 +12,11 @@ from causal_edit.errors import CausalEditError
 from causal_edit.files import PathLike
 from causal_edit.patches.record import Patch
 from causal_edit.runtime.compatibility import check_base, check_edit, check_together, describe_base
+from causal_edit.runtime.guarding import guard_edits
 from causal_edit.runtime.hooks import install
 from causal_edit.runtime.saving import applied_patches, guard_saving
 from causal_edit.runtime.views import Model, make_view
-from causal_edit.sites import locate
+from causal_edit.sites import is_sentence_transformer, locate, require_unquantised, unwrap
 
 PatchLike = Patch | PathLike
 
@@ -38,6 +40,11 @@ def checked_view(base: Model, patches: Sequence[Patch], *, warn: bool = True) ->
     if not patches:
         raise CausalEditError("No patch was given. Pass a Patch, a path or a Hub reference after the model.")
     view = make_view(base)
+    if is_sentence_transformer(unwrap(view)) and any(each.base.model_type for each in patches):
+        raise CausalEditError(
+            f"This {type(base).__name__} holds several transformers models, and the patch is for one. "
+            "Patch each in its place: module.model = patch(module.model, ...)."
+        )
     actual = describe_base(base)
     for each in patches:
         check_base(actual, each, warn=warn)
@@ -47,9 +54,11 @@ def checked_view(base: Model, patches: Sequence[Patch], *, warn: bool = True) ->
     return view
 
 
+@torch.inference_mode(False)
 def set_parameter(module: nn.Module, name: str, value: Tensor) -> None:
     """Give `module` a parameter of its own, like the old one. Whatever was tied to that keeps the old value."""
     old = module.get_parameter(name)
+    require_unquantised(old, module)
     owner, _, leaf = name.rpartition(".")
     new = nn.Parameter(value.detach().to(old, copy=True).contiguous(), requires_grad=False)
     setattr(module.get_submodule(owner), leaf, new)
@@ -57,6 +66,7 @@ def set_parameter(module: nn.Module, name: str, value: Tensor) -> None:
 
 def untie_if_split(model: nn.Module) -> None:
     """Otherwise saving would drop one of the two embeddings, and loading would tie them again."""
+    model = unwrap(model)
     config = getattr(model, "config", None)
     for name, source in dict(getattr(model, "all_tied_weights_keys", None) or {}).items():
         if config is not None and model.get_parameter(name) is not model.get_parameter(source):
@@ -64,15 +74,17 @@ def untie_if_split(model: nn.Module) -> None:
             vars(model)["all_tied_weights_keys"] = {}
 
 
-def apply_patches(base: Model, patches: Sequence[Patch], *, warn: bool) -> Model:
+def apply_patches(base: Model, patches: Sequence[Patch], *, warn: bool, replace: bool = True) -> Model:
+    """`replace=False` is for saved weights, which hold the replaced parameters and any training since."""
     view = checked_view(base, patches, warn=warn)
     for edit in (edit for each in patches for edit in each.edits):
         location = locate(view, edit.site)
-        if isinstance(edit, Replace):
+        if not isinstance(edit, Replace):
+            install(edit, location, view)
+        elif replace:
             set_parameter(location.module, edit.parameter, edit.value)
             untie_if_split(view)
-        else:
-            install(edit, location)
+    guard_edits(view)
     guard_saving(view, [*applied_patches(base), *patches])
     return view
 
@@ -86,6 +98,7 @@ def patch(
     """A patched view of `base`: the same class and the same weights in memory. `base` is left as it was.
 
     Each patch is a `Patch`, a path, `owner/name` on the Hub or an `hf://` reference; `revision` and `token` are for
-    the last two. The view is frozen, because writing to its weights in place would reach the base.
+    the last two. `base` may be any module, a `SentenceTransformer` and a `CrossEncoder` among them. The view is
+    frozen; if it is trained, each weight that gets a gradient is copied first.
     """
     return apply_patches(base, as_patches(patches, revision, token), warn=True)

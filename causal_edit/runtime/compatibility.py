@@ -14,7 +14,18 @@ from causal_edit.errors import CausalEditError, CausalEditWarning, near_matches,
 from causal_edit.patches.hub import is_repo_id
 from causal_edit.patches.manifest import Base
 from causal_edit.patches.record import Patch, edits_digest
-from causal_edit.sites import Location, find_stacks, is_linear, linear_widths, locate, site_width, unwrap
+from causal_edit.sites import (
+    Location,
+    find_stacks,
+    is_linear,
+    is_transformers_model,
+    linear_widths,
+    locate,
+    quantisation,
+    require_unquantised,
+    site_width,
+    unwrap,
+)
 
 _SAMPLED_WEIGHTS = 4
 _SAMPLES_PER_WEIGHT = 12
@@ -27,7 +38,7 @@ def _fingerprint(model: nn.Module) -> tuple[float, ...]:
     named = [item for root in roots for item in root.named_parameters()]
     weights = [weight for name, weight in named if weight.ndim == 2 and "lora_" not in name]
     chosen = weights[::-1][:: max(1, len(weights) // _SAMPLED_WEIGHTS)][:_SAMPLED_WEIGHTS]
-    if any(weight.is_meta or type(weight) is not nn.Parameter or not weight.is_floating_point() for weight in chosen):
+    if any(weight.is_meta or quantisation(weight) for weight in chosen):
         return ()
     samples = (weight.detach().flatten()[:: weight.numel() // _SAMPLES_PER_WEIGHT + 1] for weight in chosen)
     return tuple(float(f"{value:.5g}") for sample in samples for value in sample.float().tolist())
@@ -72,7 +83,7 @@ def check_base(actual: Base, patch: Patch, *, warn: bool) -> None:
             f"The patch was made for {name}, with {' + '.join(map(str, wanted.layers))} layers, but this model has "
             f"{' + '.join(map(str, actual.layers))}. Load that model, or make a patch for this one."
         )
-    if warn and wanted.fingerprint and actual.fingerprint:
+    if warn and wanted.fingerprint and actual.fingerprint and wanted.layers == actual.layers:
         ours, theirs = torch.tensor(actual.fingerprint), torch.tensor(wanted.fingerprint)
         # bfloat16 keeps 8 bits of each weight.
         if ours.shape != theirs.shape or not torch.allclose(ours, theirs, rtol=2**-7, atol=1e-6):
@@ -93,8 +104,9 @@ def check_edit(model: nn.Module, edit: Edit) -> Location:
                 f"{edit.site} has no parameter {printable(edit.parameter)}. {near_matches(edit.parameter, parameters)}"
             )
         parameter = parameters[edit.parameter]
-        if parameter.is_meta or not parameter.is_floating_point():
-            raise CausalEditError(f"{edit.parameter} at {edit.site} is offloaded or quantised. Merge the patch first.")
+        require_unquantised(parameter, location.module)
+        if parameter.is_meta:
+            raise CausalEditError(f"{edit.parameter} at {edit.site} is offloaded. Merge the patch, then offload.")
         wanted, actual = list(edit.value.shape), list(parameter.shape)
     elif isinstance(edit, Delta):
         if not is_linear(location.module):
@@ -119,6 +131,11 @@ def check_edit(model: nn.Module, edit: Edit) -> Location:
 
 
 def _require_called(model: nn.Module, location: Location, edit: Edit) -> None:
+    if is_transformers_model(location.module):
+        raise CausalEditError(
+            f"{edit.site} is a whole {type(location.module).__name__}, which has several inputs and outputs, and an "
+            "edit would reach only one. Name a block or a module inside it."
+        )
     for parent in model.modules():
         if isinstance(parent, nn.MultiheadAttention) and parent.out_proj is location.module:
             raise CausalEditError(f"torch never calls {edit.site}, so no hook would run. Edit the attention module.")
@@ -127,8 +144,9 @@ def _require_called(model: nn.Module, location: Location, edit: Edit) -> None:
 def check_together(model: nn.Module, patches: Sequence[Patch]) -> None:
     if len(patches) < 2:
         return
-    digests = [edits_digest(patch.edits) for patch in patches]
-    if len(set(digests)) < len(digests):
+    # Edit by edit, since a saved model's patches are read as one.
+    digests = [{edits_digest([edit]) for edit in patch.edits} for patch in patches]
+    if any(one <= other for one, other in itertools.permutations(digests, 2)):
         raise CausalEditError("The same patch was given twice, or is already applied. Remove the duplicate.")
     placed = [[(edit, locate(model, edit.site).module) for edit in patch.edits] for patch in patches]
     for earlier, later in itertools.combinations(placed, 2):
@@ -138,7 +156,8 @@ def check_together(model: nn.Module, patches: Sequence[Patch]) -> None:
             if isinstance(first, Replace) and isinstance(second, Replace) and first.parameter == second.parameter:
                 raise CausalEditError(f"Two patches replace {first.parameter} at {first.site}. Use one of them.")
             if isinstance(first, Clamp) and isinstance(second, Clamp) and first.site.side == second.site.side:
-                cosines = torch.linalg.svdvals(torch.linalg.qr(first.read).Q.T @ torch.linalg.qr(second.read).Q)
+                one, other = (torch.linalg.qr(edit.read.double()).Q for edit in (first, second))
+                cosines = torch.linalg.svdvals(one.T @ other)
                 if cosines[0] > _OVERLAP_COSINE:
                     warnings.warn(
                         f"Two patches clamp overlapping subspaces at {first.site} (cosine {cosines[0]:.2f}), so the "

@@ -9,10 +9,10 @@ from torch import Tensor, nn
 
 from causal_edit.edits import Clamp, Delta, Replace
 from causal_edit.errors import CausalEditError, printable
-from causal_edit.runtime.hooks import editor_of
+from causal_edit.runtime.hooks import Editor
 from causal_edit.runtime.saving import applied_patches
 from causal_edit.runtime.views import make_view
-from causal_edit.sites import input_device, unwrap
+from causal_edit.sites import input_device, is_sentence_transformer, unwrap
 
 
 @dataclass(frozen=True)
@@ -54,6 +54,7 @@ def explain(model: nn.Module, tokenizer: Any, text: str) -> Explanation:
         raise CausalEditError("This model has no patch. Pass what patch() returned.")
     view = make_view(model).eval()
     core = unwrap(view)
+    called = core if is_sentence_transformer(view) else view
     two_towers = hasattr(core, "get_text_features")
     fixed_length = two_towers and "siglip" in core.config.model_type
     token_ids = torch.tensor([tokenizer(text, padding="max_length" if fixed_length else False)["input_ids"]])
@@ -67,13 +68,13 @@ def explain(model: nn.Module, tokenizer: Any, text: str) -> Explanation:
             changes.append((str(edit), ratio.flatten().tolist()))
 
     for module in view.modules():
-        if (editor := editor_of(module)) is not None:
+        if (editor := Editor.on(module)) is not None:
             editor.observer = observe
     inputs = {"input_ids": token_ids.to(input_device(core))}
     if getattr(core.config, "is_encoder_decoder", False):
         inputs["decoder_input_ids"] = inputs["input_ids"]
     with torch.no_grad():
-        (core.get_text_features if two_towers else view)(**inputs)
+        (core.get_text_features if two_towers else called)(**inputs)
     measured = [edit for edit, _ in changes]
     every_edit = (edit for each in patches for edit in each.edits)
     return Explanation(

@@ -1,15 +1,17 @@
 """The hooks that carry out edits."""
 
+import copy
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from causal_edit.edits import Clamp, Delta, clamp, frozen_edit
 from causal_edit.errors import CausalEditError
-from causal_edit.runtime.tokens import TokenReader
-from causal_edit.runtime.views import CopiedWithModel
+from causal_edit.runtime.intercepting import Arguments, Interceptor
+from causal_edit.runtime.tokens import TokenReader, reader_for
 from causal_edit.sites import Location, Side
 
 Change = Callable[[Tensor], Tensor]
@@ -23,7 +25,7 @@ def _first_input(args: tuple, kwargs: dict[str, Any]) -> Tensor:
     return value
 
 
-def change_input(args: tuple, kwargs: dict[str, Any], change: Change) -> tuple[tuple, dict[str, Any]]:
+def change_input(args: tuple, kwargs: dict[str, Any], change: Change) -> Arguments:
     changed = change(_first_input(args, kwargs))
     if args:
         return (changed, *args[1:]), kwargs
@@ -35,29 +37,40 @@ def change_output(output: Any, change: Change) -> Any:
         return change(output)
     if type(output) in (tuple, list) and isinstance(output[0], Tensor):
         return type(output)((change(output[0]), *output[1:]))
+    if hasattr(output, "to_tuple") and isinstance(output[0], Tensor):  # a ModelOutput of transformers
+        output = copy.copy(output)
+        output[next(iter(output))] = change(output[0])
+        return output
     raise CausalEditError(f"This module returns {type(output).__name__}, not a tensor. Choose a site inside it.")
 
 
-class Editor(CopiedWithModel):
+class Editor(Interceptor):
     """All the edits on one module: clamps on its input, then deltas, then clamps on its output."""
 
     def __init__(self, module: nn.Module) -> None:
         self.edits: list[Clamp | Delta] = []
         self.reader: TokenReader | None = None
         self.observer: Observer | None = None
-        module.register_forward_pre_hook(self.before, with_kwargs=True, prepend=True)
-        # First in line, so that recorded hidden states and other people's hooks see the edited value.
-        module.register_forward_hook(self.after, with_kwargs=True, prepend=True)
-        # torch.compile ignores new hooks, and would reuse the base's graph. It does notice an instance `forward`.
-        vars(module).setdefault("forward", module.forward)
+        self.has_run = False
+        self._copies: dict[tuple[int, str], Clamp | Delta] = {}
+        self.attach(module)
 
-    def before(self, module: nn.Module, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
+    def require_run(self, parent: nn.Module, args: tuple, output: Any) -> None:
+        """A hook for the module's parent. Fused kernels, for one, read a layer's weight and never call it."""
+        if not self.has_run:
+            raise CausalEditError(
+                f"{type(parent).__name__} ran without calling {self.edits[0].site}, so the edit there had no effect. "
+                "Edit the module around it, or fold the edit into the weights with merge()."
+            )
+
+    def before(self, module: nn.Module, args: tuple, kwargs: dict[str, Any]) -> Arguments:
         for number, edit in enumerate(self.edits):
             if isinstance(edit, Clamp) and edit.site.side == "input":
                 args, kwargs = change_input(args, kwargs, self._change(number, None))
         return args, kwargs
 
     def after(self, module: nn.Module, args: tuple, kwargs: dict[str, Any], output: Any) -> Any:
+        self.has_run = True
         for number, edit in enumerate(self.edits):
             if isinstance(edit, Delta):
                 output = change_output(output, self._change(number, _first_input(args, kwargs)))
@@ -68,9 +81,7 @@ class Editor(CopiedWithModel):
 
     def _change(self, number: int, inputs: Tensor | None) -> Change:
         def change(hidden: Tensor) -> Tensor:
-            edit = self.edits[number]
-            if (edit.read if isinstance(edit, Clamp) else edit.up).device != hidden.device:
-                edit = self.edits[number] = frozen_edit(edit, hidden.device)
+            edit = self._on_device(number, hidden.device)
             if isinstance(edit, Delta):
                 assert inputs is not None
                 edited = edit.add(inputs, hidden)
@@ -81,6 +92,14 @@ class Editor(CopiedWithModel):
             return edited
 
         return change
+
+    def _on_device(self, number: int, device: torch.device) -> Clamp | Delta:
+        if device.type == "cpu":
+            return self.edits[number]
+        key = (number, str(device))  # a copy for each device, since replicas share one editor
+        if key not in self._copies:
+            self._copies[key] = frozen_edit(self.edits[number], device)
+        return self._copies[key]
 
     def _clamp(self, edit: Clamp, hidden: Tensor) -> Tensor:
         if hidden.shape[-1] != edit.read.shape[0]:
@@ -95,27 +114,20 @@ class Editor(CopiedWithModel):
         return clamp(hidden, edit.read, edit.write, edit.value, mask)
 
 
-def _owner(hooks: dict[int, Any], kind: type) -> Any:
-    owners = (getattr(hook, "__self__", None) for hook in hooks.values())
-    return next((owner for owner in owners if isinstance(owner, kind)), None)
-
-
-def editor_of(module: nn.Module) -> Editor | None:
-    return _owner(module._forward_hooks, Editor)
-
-
-def install(edit: Clamp | Delta, location: Location) -> None:
-    editor = editor_of(location.module) or Editor(location.module)
+def install(edit: Clamp | Delta, location: Location, model: nn.Module) -> None:
+    module = location.module
+    blocks = location.stack.blocks if location.stack else ()
+    around = [block for block in blocks if block is not module and module in block.modules()]
+    if (editor := Editor.on(module)) is None:
+        editor = Editor(module)
+        for parent in (each for block in around for each in block.modules() if module in each.children()):
+            parent.register_forward_hook(editor.require_run)
     editor.edits.append(edit)
-    if isinstance(edit, Delta) or edit.positions.rule == "all":
-        return
-    stack = location.stack
-    reader = _owner(location.tower._forward_hooks, TokenReader)
-    editor.reader = reader or TokenReader(location.tower, causal=stack is not None and stack.causal)
-    for block in stack.blocks if stack else ():
-        inside = block is not location.module and location.module in block.modules()
-        if inside and _owner(block._forward_pre_hooks, TokenReader) is None:
-            block.register_forward_pre_hook(editor.reader.follow_checkpoints)
+    if isinstance(edit, Clamp) and edit.positions.rule != "all":
+        editor.reader = reader_for(location, model)
+        for block in around:
+            if editor.reader.follow_checkpoints not in block._forward_pre_hooks.values():
+                block.register_forward_pre_hook(editor.reader.follow_checkpoints)
 
 
 @contextmanager

@@ -1,7 +1,5 @@
 """Loading models by name or folder, alone or with their patches. No remote code is ever trusted."""
 
-import itertools
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -9,9 +7,10 @@ import torch
 from causal_edit.errors import CausalEditError, first_line
 from causal_edit.files import PathLike
 from causal_edit.patches import hub
-from causal_edit.patches.record import Patch, read_patch
+from causal_edit.patches.layout import CONTENTS_KEY, TRAINER_INDEX, VARIANT, WEIGHTS_KEY
+from causal_edit.patches.record import read_patches
+from causal_edit.patches.sources import Source, find_source
 from causal_edit.runtime.applying import apply_patches
-from causal_edit.runtime.saving import VARIANT, patch_file_name
 
 
 def pick_device(name: str | None) -> torch.device:
@@ -57,6 +56,8 @@ def load_model(name: PathLike, **options: Any) -> Any:
     if "trust_remote_code" in options:
         raise CausalEditError("load() never runs remote code. Load the base yourself and call patch() on it.")
     config = load_config(name, **options)
+    if hasattr(config, CONTENTS_KEY) and WEIGHTS_KEY not in options:
+        raise CausalEditError(f"{name} holds a patched model. Open it with causal_edit.load(), or give its base.")
     kind = getattr(transformers, (config.architectures or [""])[0], None)
     if not (isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel)):
         kind = transformers.AutoModel
@@ -79,24 +80,18 @@ def load_processor(name: PathLike) -> Any:
     return _from_pretrained(transformers.AutoProcessor, name, "processor")
 
 
-def _saved_model_files(source: PathLike, revision: str | None, token: str | bool | None) -> list[Path]:
-    """The patch files beside a saved model, in order. Empty if `source` holds no model."""
-    names = map(patch_file_name, itertools.count())
-    folder = Path(source).expanduser()
-    if folder.is_dir() and (folder / "config.json").is_file():
-        files = list(itertools.takewhile(Path.is_file, (folder / name for name in names)))
-        if not files:
-            raise CausalEditError(f"{source} holds a model but no patch. Use from_pretrained, then patch().")
-        return files
-    if folder.exists() or not hub.means_hub(source):
-        return []
-
-    def fetch(name: str) -> Path | None:
-        return hub.download_if_present(str(source), name, revision=revision, token=token)
-
-    if fetch("config.json") is None:
-        return []
-    return [file for file in itertools.takewhile(bool, map(fetch, names)) if file]
+def _load_saved(source: Source, token: str | bool | None, options: dict[str, Any]) -> Any:
+    patches = read_patches(source)
+    if source.contents is None:
+        if source.holds(TRAINER_INDEX):
+            raise CausalEditError(f"Another model was saved over the patched one in {source.name}. Save it again.")
+        options = {**options, "variant": VARIANT}
+    else:
+        options = {**options, WEIGHTS_KEY: source.contents.weights}
+    model = load_model(source.place, revision=source.commit, token=token, **options)
+    for key in (CONTENTS_KEY, WEIGHTS_KEY):
+        vars(model.config).pop(key, None)
+    return apply_patches(model, patches, warn=False, replace=False)
 
 
 def load(source: PathLike, *, revision: str | None = None, token: str | bool | None = None, **options: Any) -> Any:
@@ -105,12 +100,14 @@ def load(source: PathLike, *, revision: str | None = None, token: str | bool | N
     `source` is a folder or repository that a patched model's `save_pretrained` wrote, or a patch, whose base is then
     loaded by the id that it records. `options` go to `from_pretrained`.
     """
-    if files := _saved_model_files(source, revision, token):
-        patches = [read_patch(file, shown_as=file) for file in files]
-        model = load_model(source, variant=VARIANT, revision=revision, token=token, **options)
-        return apply_patches(model, patches, warn=False)  # saved weights already hold any replacements
-    found = Patch.load(source, revision=revision, token=token)
+    if "subfolder" in options:
+        raise CausalEditError("load() takes no subfolder. Download that folder, and give its path.")
+    where = find_source(source, revision=revision, token=token)
+    if where.has_model:
+        return _load_saved(where, token, options)
+    patches = read_patches(where)
+    found = patches[0]
     if found.base.id is None or not hub.is_repo_id(found.base.id):
         raise CausalEditError(f"{source} does not name a base model on the Hub. Load the base, then call patch().")
     model = load_model(found.base.id, revision=found.base.revision, token=token, **options)
-    return apply_patches(model, [found], warn=True)
+    return apply_patches(model, patches, warn=True)

@@ -1,75 +1,185 @@
-"""`save_pretrained` on a patched view: the folder restores the patch through `load`, or refuses to open."""
+"""`save_pretrained` and `push_to_hub` on a patched view: what they write loads whole through `load`, or not at all."""
 
+import copy
 import functools
-import inspect
+import json
+import tempfile
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
+from safetensors import SafetensorError, safe_open
 from torch import nn
 
-from causal_edit.errors import CausalEditError
+from causal_edit.edits import Replace
+from causal_edit.errors import CausalEditError, first_line
 from causal_edit.files import PathLike
-from causal_edit.patches.hub import PATCH_FILE
-from causal_edit.patches.record import Patch
-from causal_edit.runtime.hooks import editor_of
-from causal_edit.sites import is_transformers_model, unwrap
+from causal_edit.patches import hub, layout
+from causal_edit.patches.record import Patch, edits_digest
+from causal_edit.runtime.hooks import Editor
+from causal_edit.sites import is_transformers_model, locate, unwrap
 
-VARIANT = "needs_causal_edit"
 _PATCHES = "_causal_edit_patches"
-_PLAIN_WEIGHTS = (
-    "model.safetensors",
-    "model.safetensors.index.json",
-    "pytorch_model.bin",
-    "pytorch_model.bin.index.json",
-)
+# The class's own save_pretrained, called round ours, asks this of the model before it writes a file.
+_FIRST_STEP = "should_save_on_this_rank"
 
 
 def applied_patches(model: nn.Module) -> tuple[Patch, ...]:
     return vars(unwrap(model)).get(_PATCHES, ())
 
 
-def patch_file_name(number: int) -> str:
-    return PATCH_FILE if number == 0 else f"causal_edit.{number}.safetensors"
+def holds_patch(model: nn.Module) -> bool:
+    return any(Editor.on(module) or _PATCHES in vars(module) for module in model.modules())
+
+
+def _refuse(kind: str, /, *args: Any, **kwargs: Any) -> NoReturn:
+    raise CausalEditError(
+        f"Saving this {kind} would drop the patch. Keep the patch as its own file (Patch.save), or save what merge() "
+        "returns. A transformers model that patch() returned saves whole (with PEFT, after merge_and_unload())."
+    )
+
+
+def refuse_saving(model: nn.Module) -> None:
+    for method in ("save_pretrained", "push_to_hub", "save", _FIRST_STEP):
+        if hasattr(type(model), method):
+            vars(model)[method] = functools.partial(_refuse, type(model).__name__)
+
+
+def refuse_saving_by_head(model: Any, prefix: str, keep_vars: bool) -> None:
+    """A state_dict hook for a base model that was given a patched part. Its task head is out of our reach."""
+    if prefix == f"{model.base_model_prefix}.":
+        raise CausalEditError(
+            f"A part of this {type(model).__name__} was patched alone, and saving would drop that patch. "
+            "Call patch() on the whole model."
+        )
 
 
 def guard_saving(view: nn.Module, patches: Sequence[Patch]) -> None:
     model = unwrap(view)
     vars(model)[_PATCHES] = tuple(patches)
-    if is_transformers_model(model):
-        vars(model)["save_pretrained"] = functools.partial(_save_with_patches, model)
     for module in view.modules():
-        if editor_of(module) is not None and _refuse_other_savers not in module._state_dict_pre_hooks.values():
-            module.register_state_dict_pre_hook(_refuse_other_savers)
+        if hasattr(type(module), "save_pretrained") and holds_patch(module):
+            refuse_saving(module)
+    if is_transformers_model(model):
+        vars(model)["save_pretrained"] = functools.partial(_save, model)
+        vars(model)["push_to_hub"] = functools.partial(_push, model)
 
 
-def _refuse_other_savers(module: nn.Module, prefix: str, keep_vars: bool) -> None:
-    """A submodel, a PEFT wrapper and the class's own method all go round our `save_pretrained`, but not round this."""
-    callers = set()
-    frame = inspect.currentframe()
-    while frame is not None:
-        callers.add(frame.f_code.co_name)
-        frame = frame.f_back
-    if "save_pretrained" in callers and _save_with_patches.__name__ not in callers:
+def _check_model(model: nn.Module) -> None:
+    if any(hasattr(module, "base_layer") for module in model.modules()):
+        raise CausalEditError("Saving a PEFT adapter would drop the patch. Call merge_and_unload() first.")
+    edits = [edit for each in applied_patches(model) for edit in each.edits if not isinstance(edit, Replace)]
+    editors = {edit: Editor.on(locate(model, edit.site).module) for edit in edits}
+    in_force = sum(len(editor.edits) for editor in filter(None, map(Editor.on, model.modules())))
+    if None in editors.values() or in_force != len(edits):
         raise CausalEditError(
-            "This save_pretrained would drop the patch. Call it on the transformers model that patch() returned "
-            "(for PEFT, after merge_and_unload()), or save the unpatched model and the patch separately."
+            "The model's modules were replaced, moved or patched after patch(), so it would not load as it runs. "
+            "Make those changes first, then call patch() on the whole model."
         )
 
 
-def _save_with_patches(model: Any, save_directory: PathLike, *args: Any, **kwargs: Any) -> None:
-    folder = Path(save_directory)
-    if kwargs.pop("variant", None) is not None or kwargs.get("push_to_hub"):
-        raise CausalEditError("A patched model takes no `variant` or `push_to_hub` here. Use model.push_to_hub().")
-    if any(hasattr(module, "base_layer") for module in model.modules()):
-        raise CausalEditError("Saving a PEFT adapter would drop the patch. Call merge_and_unload() first.")
-    if folder.is_file() or any((folder / name).exists() for name in (*_PLAIN_WEIGHTS, "adapter_config.json")):
-        raise CausalEditError(f"{folder} already holds weights that would load unpatched. Save to another folder.")
-    type(model).save_pretrained(model, folder, *args, variant=VARIANT, **kwargs)
-    if kwargs.get("is_main_process", True):
-        names = [patch_file_name(number) for number in range(len(applied_patches(model)))]
-        for name, each in zip(names, applied_patches(model), strict=True):
-            each.save(folder / name)
-        for stale in folder.glob("causal_edit.*.safetensors"):
-            if stale.name not in names:
-                stale.unlink()
+def _check_place(place: object, held: Sequence[str]) -> None:
+    if any(map(layout.loads_unpatched, held)):
+        raise CausalEditError(f"{place} already holds weights that would load unpatched. Save to another place.")
+
+
+def _write_weights(model: Any, folder: Path, *args: Any, **kwargs: Any) -> None:
+    unguarded = copy.copy(model)
+    vars(unguarded).pop(_FIRST_STEP, None)
+    type(model).save_pretrained(unguarded, folder, *args, variant=layout.VARIANT, **kwargs)
+
+
+def _write_config(folder: Path, weights: str, patches: Sequence[Patch]) -> None:
+    contents = layout.Contents(weights=weights, patches=tuple(edits_digest(each.edits) for each in patches))
+    config = json.loads((folder / layout.CONFIG).read_bytes())
+    config |= {layout.CONTENTS_KEY: contents.model_dump(), layout.WEIGHTS_KEY: layout.NO_WEIGHTS}
+    (folder / layout.CONFIG).write_text(json.dumps(config, indent=2, sort_keys=True) + "\n")
+
+
+def _write(model: Any, folder: Path, *args: Any, **kwargs: Any) -> None:
+    """Fill an empty folder."""
+    _write_weights(model, folder, *args, **kwargs)
+    weights = f"model.{layout.VARIANT}.safetensors"
+    for index in list(folder.glob(f"*.index.{layout.VARIANT}.json")):
+        weights = index.rename(folder / layout.SHARD_INDEX).name
+    weight_map: dict[str, str] = {}
+    for shard in sorted(folder.glob("*.safetensors")):
+        with safe_open(shard, "pt") as tensors:
+            weight_map |= dict.fromkeys(tensors.keys(), shard.name)
+    # Trainer needs only the map. from_pretrained needs "metadata" too, so it cannot use this file.
+    (folder / layout.TRAINER_INDEX).write_text(json.dumps({"weight_map": weight_map}, indent=2) + "\n")
+    for number, each in enumerate(applied_patches(model)):
+        each.save(folder / layout.patch_file_name(number))
+    _write_config(folder, weights, applied_patches(model))
+
+
+def _move_in(draft: Path, folder: Path) -> None:
+    """Files cannot all be moved at once, so until the last has been, the config says that the save is unfinished."""
+    names = {file.name for file in draft.iterdir()} - {layout.CONFIG}
+    unfinished = layout.Contents(weights="", patches=()).model_dump()
+    marker = draft / "unfinished.json"
+    marker.write_text(json.dumps({layout.CONTENTS_KEY: unfinished, layout.WEIGHTS_KEY: layout.NO_WEIGHTS}))
+    marker.replace(folder / layout.CONFIG)
+    for file in list(folder.iterdir()):
+        if layout.is_ours(file.name) and file.name not in names:
+            file.unlink()
+    for name in (*names, layout.CONFIG):
+        (draft / name).replace(folder / name)
+
+
+def _save(model: Any, save_directory: PathLike, is_main_process: bool = True, *args: Any, **kwargs: Any) -> None:
+    folder = Path(save_directory).expanduser()
+    if kwargs.pop("variant", None) is not None or kwargs.get("push_to_hub") or kwargs.get("distributed_checkpoint"):
+        raise CausalEditError(
+            "A patched model takes no `variant`, `distributed_checkpoint` or `push_to_hub` here. "
+            "To publish it, use model.push_to_hub()."
+        )
+    _check_model(model)
+    if not getattr(type(model), _FIRST_STEP)(model, is_main_process):
+        return _write_weights(model, folder, False, *args, **kwargs)  # it writes nothing, but may hold shards
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        _check_place(folder, [file.name for file in folder.iterdir()])
+        with tempfile.TemporaryDirectory(prefix=".draft", dir=folder) as draft:
+            _write(model, Path(draft), True, *args, **kwargs)
+            _move_in(Path(draft), folder)
+    except (OSError, SafetensorError) as error:
+        raise CausalEditError(f"Cannot save to {folder}: {first_line(error)}. Choose a writable folder.") from error
+
+
+def _push(
+    model: Any,
+    repo_id: str,
+    *,
+    commit_message: str | None = None,
+    commit_description: str | None = None,
+    private: bool | None = None,
+    token: bool | str | None = None,
+    revision: str | None = None,
+    create_pr: bool = False,
+    max_shard_size: int | str | None = "50GB",
+    tags: list[str] | None = None,
+) -> Any:
+    """As transformers' own, which never looks at what the repository holds and never deletes from it."""
+    from transformers.utils.hub import create_and_tag_model_card
+
+    _check_model(model)
+    with tempfile.TemporaryDirectory() as draft:
+
+        def files_for(full_id: str) -> dict[str, Path]:
+            _write(model, Path(draft), max_shard_size=max_shard_size)
+            every_tag = [*(model.model_tags or ()), *([tags] if isinstance(tags, str) else tags or ())]
+            create_and_tag_model_card(full_id, every_tag, token=token).save(Path(draft, "README.md"))
+            return {file.name: file for file in Path(draft).iterdir()}
+
+        return hub.publish(
+            repo_id,
+            files_for,
+            private=private,
+            revision=revision,
+            token=token,
+            check=_check_place,
+            commit_message=commit_message or "Upload patched model",
+            commit_description=commit_description,
+            create_pr=create_pr,
+        )

@@ -11,7 +11,14 @@ from torch import Tensor, nn
 
 from causal_edit.errors import CausalEditError
 from causal_edit.positions import Positions, index_among_real
-from causal_edit.runtime.views import CopiedWithModel
+from causal_edit.runtime.intercepting import Arguments, Interceptor
+from causal_edit.sites import Location, is_transformers_model
+
+_STATE_ARGUMENTS = ("cache", "cache_params", "state", "mems", "past_buckets_states")
+
+
+def _is_2d(mask: Any) -> bool:
+    return isinstance(mask, Tensor) and mask.ndim == 2
 
 
 @dataclass
@@ -19,36 +26,50 @@ class Call:
     token_ids: Tensor | None
     mask: Any
     position_ids: Tensor | None
-    past: int | Tensor
+    past: int | Tensor | None  # how many tokens came before, or None if a recurrent state does not say
     causal: bool
     selected: list[tuple[Positions, Tensor]] = field(default_factory=list)
 
     def select(self, positions: Positions, hidden: Tensor) -> Tensor | None:
         """The mask of tokens to edit, shaped like `hidden` without its last dimension, or None for all of them."""
         decoding = isinstance(self.past, int) and self.past > 0 and hidden.shape[1:-1] == (1,)
-        if decoding and self.mask is None and positions.rule == "after_first":
+        if (decoding or self.past is None) and self.mask is None and positions.rule == "after_first":
             return None
         for known, mask in self.selected:  # a patch's layers mostly share one rule
             if known == positions and mask.shape == hidden.shape[:-1]:
                 return mask
         shape = hidden.shape[:-1]
-        if self.token_ids is not None and self.token_ids.numel() == shape.numel():
-            shape = self.token_ids.reshape(-1, self.token_ids.shape[-1]).shape  # OPT flattens inside its blocks
-        if len(shape) != 2 or (self.token_ids is not None and self.token_ids.numel() != shape.numel()):
+        given = shape if self.token_ids is None else self.token_ids.reshape(-1, self.token_ids.shape[-1]).shape
+        if given.numel() == shape.numel() and (given.numel() in shape or shape[-1] == given[-1]):
+            shape = given  # OPT flattens inside its blocks
+        if len(shape) != 2 or shape != given:
             raise CausalEditError(
                 f"Cannot edit {positions}: the activation {list(hidden.shape)} does not have one row for each input "
                 "token. Use the rule 'all' at this site."
             )
-        if positions.looks_ahead and self.past > 0:
+        if positions.looks_ahead and (self.past is None or self.past > 0):
             raise CausalEditError(f"An edit on {positions} cannot run with a cache. Pass use_cache=False.")
         token_ids = None if self.token_ids is None else self.token_ids.reshape(shape)
-        index = self._index(shape[1], hidden.device).expand(shape)
+        index = self._index(positions, shape[1], hidden.device).expand(shape)
         self.selected.append((positions, positions.select(index, token_ids).reshape(hidden.shape[:-1])))
         return self.selected[-1][1]
 
-    def _index(self, length: int, device: torch.device) -> Tensor:
+    def _past(self, positions: Positions, length: int) -> int | Tensor:
+        if self.past is not None:
+            return self.past
+        if _is_2d(self.mask) and self.mask.shape[-1] > length:
+            return self.mask.shape[-1] - length
+        if positions.rule == "token_ids":
+            return 0
+        raise CausalEditError(
+            f"Cannot edit {positions}: this model's recurrent state does not say how many tokens it has read. "
+            "Pass use_cache=False, or use the rule 'all' or 'token_ids'."
+        )
+
+    def _index(self, positions: Positions, length: int, device: torch.device) -> Tensor:
         columns = torch.arange(length, device=device)
-        past = self.past.to(device) if isinstance(self.past, Tensor) else self.past
+        past = self._past(positions, length)
+        past = past.to(device) if isinstance(past, Tensor) else past
         mask = self.mask
         if isinstance(mask, Mapping):  # one mask for each kind of layer
             mask = mask.get("full_attention", next(iter(mask.values())))
@@ -79,28 +100,38 @@ class _Calls(threading.local):
 _calls = _Calls()
 
 
-class TokenReader(CopiedWithModel):
-    """Hooks on a tower that note each call's tokens for the edits inside it."""
+def _tokens_before(given: dict[str, Any]) -> int | Tensor | None:
+    for value in given.values():
+        if hasattr(value, "get_seq_length"):
+            past = value.get_seq_length()
+            return past.clone() if isinstance(past, Tensor) else past  # a static cache advances it in place
+    return None if any(given.get(name) is not None for name in _STATE_ARGUMENTS) else 0
 
-    def __init__(self, tower: nn.Module, causal: bool) -> None:
-        self.causal = causal
+
+class TokenReader(Interceptor):
+    """Notes the tokens of each call to a tower, for the edits inside it."""
+
+    def __init__(self, tower: nn.Module, causal: bool, outer: "TokenReader | None") -> None:
+        self.causal, self.outer = causal, outer
+        self.recurrent = getattr(tower, "_is_stateful", False)
         self.argument_names = list(inspect.signature(type(tower).forward).parameters)[1:]
-        tower.register_forward_pre_hook(self.enter, with_kwargs=True)
-        tower.register_forward_hook(self.leave, always_call=True)
+        self.attach(tower, first=False)
 
-    def enter(self, tower: nn.Module, args: tuple, kwargs: dict[str, Any]) -> None:
+    def before(self, module: nn.Module, args: tuple, kwargs: dict[str, Any]) -> Arguments:
         given = {**dict(zip(self.argument_names, args, strict=False)), **kwargs}
-        past: int | Tensor = 0
-        for value in given.values():
-            if hasattr(value, "get_seq_length"):
-                past = value.get_seq_length()
-        # A static cache advances its length in place.
-        past = past.clone() if isinstance(past, Tensor) else past
-        _calls.current[self] = Call(
-            given.get("input_ids"), given.get("attention_mask"), given.get("position_ids"), past, self.causal
-        )
+        ids, mask, embeds = given.get("input_ids"), given.get("attention_mask"), given.get("inputs_embeds")
+        outer = None if self.outer is None else _calls.current.get(self.outer)
+        # A multimodal model embeds the ids and expands the mask before its language model sees them.
+        if outer is not None and embeds is not None and getattr(outer.token_ids, "shape", 0) == embeds.shape[:-1]:
+            ids = outer.token_ids if ids is None else ids
+            mask = outer.mask if _is_2d(outer.mask) and not _is_2d(mask) else mask
+        position_ids, past = given.get("position_ids"), _tokens_before(given)
+        if self.recurrent and mask is None and position_ids is None and past:
+            past = None  # generate drops the mask after the prompt, and the cache's length counts padding
+        _calls.current[self] = Call(ids, mask, position_ids, past, self.causal)
+        return args, kwargs
 
-    def leave(self, tower: nn.Module, args: tuple, output: Any) -> None:
+    def finish(self) -> None:
         _calls.current.pop(self, None)
 
     @property
@@ -109,7 +140,7 @@ class TokenReader(CopiedWithModel):
         if call is None:
             raise CausalEditError(
                 "A patched layer ran outside a call to its model, so the edit cannot tell which tokens to change. "
-                "Call model(...), not model.forward(...) or one of its blocks."
+                "Call the model, not one of its blocks."
             )
         return call
 
@@ -118,6 +149,22 @@ class TokenReader(CopiedWithModel):
         checkpoint = vars(block).get("_gradient_checkpointing_func")
         if checkpoint is not None and not isinstance(checkpoint, _Checkpoint):
             vars(block)["_gradient_checkpointing_func"] = _Checkpoint(checkpoint, self)
+
+
+def reader_for(location: Location, model: nn.Module) -> TokenReader:
+    """The reader on a site's tower, and those on the multimodal models that embed the tokens for it."""
+    stack, tower = location.stack, location.tower
+    causal = stack is not None and stack.causal
+    takes_text = stack is not None and stack.name in ("main", "text")
+    outer = None
+    for module in model.modules() if takes_text else ():
+        config: Any = module.config if is_transformers_model(module) else None
+        multimodal = config is not None and config.sub_configs and not config.is_encoder_decoder
+        if multimodal and module is not tower and tower in module.modules():
+            outer = TokenReader.on(module) or TokenReader(module, causal, outer)
+    reader = TokenReader.on(tower) or TokenReader(tower, causal, outer)
+    reader.causal = causal
+    return reader
 
 
 @dataclass

@@ -5,9 +5,11 @@ import functools
 import types
 from typing import Any, TypeVar
 
+import torch
 from torch import nn
 
 from causal_edit.errors import CausalEditError, first_line
+from causal_edit.runtime.sharing import borrow, protect
 
 Model = TypeVar("Model", bound=nn.Module)
 _HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
@@ -49,6 +51,7 @@ def _check_forward(module: nn.Module, modules: set[int], memo: dict[int, Any]) -
     return original
 
 
+@torch.inference_mode(False)
 def make_view(base: Model) -> Model:
     """A frozen copy of `base` that shares its weights, and keeps its class, ties and hooks."""
     if not isinstance(base, nn.Module):
@@ -57,18 +60,21 @@ def make_view(base: Model) -> Model:
     modules = {id(module) for module in base.modules()}
     uncompiled = {}
     for parameter in base.parameters():
-        # A quantised parameter carries state that a new Parameter would lose.
-        plain = type(parameter) is nn.Parameter
-        memo[id(parameter)] = nn.Parameter(parameter.detach(), requires_grad=False) if plain else parameter
+        memo[id(parameter)] = borrow(parameter)
     for buffer in base.buffers():
         # Small buffers are copied: batch norm updates its own in place.
-        memo[id(buffer)] = buffer.detach() if buffer.numel() > _LARGEST_COPIED_BUFFER else buffer.detach().clone()
+        memo[id(buffer)] = borrow(buffer) if buffer.numel() > _LARGEST_COPIED_BUFFER else buffer.detach().clone()
     for module in base.modules():
         state = vars(module)
         for hook in (hook for table in _HOOK_TABLES for hook in state[table].values()):
             owner = getattr(hook, "__self__", hook)
             if not isinstance(owner, CopiedWithModel) and id(owner) not in modules:
                 memo[id(hook)] = hook
+        # bitsandbytes keeps further names for a weight's storage, on the parameter and then in `state`.
+        for holder in (state.get("state"), *module._parameters.values()):
+            for value in getattr(holder, "__dict__", {}).values():
+                if isinstance(value, torch.Tensor):
+                    memo.setdefault(id(value), value)
         offload = state.get("_hf_hook")
         for hook in getattr(offload, "hooks", [offload]):
             for shared in (getattr(hook, "weights_map", None), getattr(hook, "tied_params_map", None)):
@@ -79,6 +85,11 @@ def make_view(base: Model) -> Model:
             uncompiled[id(module)] = forward
     try:
         view = copy.deepcopy(base, memo)
+        for parameter in base.parameters():
+            if type(parameter) is not nn.Parameter and isinstance(parameter, nn.Parameter):
+                # Quantised layers move and repack this state when they first run, so each view needs its own.
+                twin = vars(memo[id(parameter)])
+                twin.update(copy.deepcopy({k: v for k, v in vars(parameter).items() if k not in twin}, memo))
     except (TypeError, RuntimeError) as error:
         raise CausalEditError(
             f"The model holds something that cannot be copied ({first_line(error)}). Remove it, or add it afterwards."
@@ -88,4 +99,5 @@ def make_view(base: Model) -> Model:
     for module in view.modules():
         vars(module).pop("_compiled_call", None)
         vars(module).pop("_compiled_call_impl", None)
+    protect(view)
     return view
