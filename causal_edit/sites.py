@@ -17,7 +17,7 @@ Side = Literal["input", "output"]
 
 # Widths alone do not find an output projection: gates, recurrent mixers and learned norms give the same width.
 _ATTENTION_OUTPUT = re.compile(r"(^|\.)(w?o|o_\w+|out\w*|\w+_out|c_proj|proj\w*|dense)($|\.)", re.IGNORECASE)
-_NOT_MLP = re.compile(r"attn|gate|mamba|mixer\.out_proj|norm|per_layer")
+_NOT_MLP = re.compile(r"attn|gate|mamba|mixer\.out_proj|norm|per_layer|^linear$|feed_forward\.(value|receptance)")
 _EXPERTS = re.compile(r"expert|moe|router")
 _UNQUANTISED = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
@@ -135,7 +135,8 @@ def _is_plain_stack(blocks: nn.ModuleList, tower: nn.Module) -> bool:
     """For architectures such as MPNet, whose blocks have no common class."""
     depth = getattr(getattr(tower, "config", None), "num_hidden_layers", None)
     first_arguments = {tuple(inspect.signature(type(unwrap(block)).forward).parameters)[1:2] for block in blocks}
-    return len(blocks) == depth and first_arguments == {("hidden_states",)} and all(map(attention_modules, blocks))
+    alike = all(attention_modules(block) and any(linear_layers(block)) for block in blocks)
+    return len(blocks) == depth and first_arguments == {("hidden_states",)} and alike
 
 
 def _stack_name(model: nn.Module, path: str, tower: nn.Module) -> str:

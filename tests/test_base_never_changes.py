@@ -122,6 +122,21 @@ def test_a_quantised_base_and_its_views_agree_whichever_runs_first(form):
         patch(base, Patch([Replace(Site(path="0"), "weight", torch.zeros(64, 64))]))
 
 
+@pytest.mark.parametrize("form", ["Int8Params", "Params4bit"])
+def test_gradients_through_a_quantised_view_are_right_or_refused(form):
+    def gradient(model):
+        x = torch.linspace(-1, 1, 256).view(4, 64).requires_grad_()
+        return torch.autograd.grad(model(x).square().sum(), x)[0]
+
+    view = patch(quantised(form), NOTHING)
+    with torch.no_grad():  # which may repack the weight
+        view(torch.ones(4, 64))
+    try:
+        assert close(gradient(view), gradient(quantised(form)))
+    except CausalEditError as error:
+        assert form in str(error)
+
+
 def test_a_layer_that_rounds_its_weight_as_it_runs_is_not_merged():
     class RoundingLinear(nn.Linear):
         def forward(self, inputs):

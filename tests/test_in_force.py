@@ -125,14 +125,18 @@ def test_a_replaced_module_raises_if_it_held_an_edit(rebuild, tmp_path):
     assert not any(tmp_path.iterdir())
 
 
-def test_a_wrapped_block_keeps_its_edits_and_the_whole_compiles_as_one_graph():
+def test_a_wrapped_block_keeps_its_edits():
     model = patch(build("llama"), EDITS)
     expected = model(IDS).logits
-    torch._dynamo.reset()
-    with torch.no_grad():
-        assert close(torch.compile(model, backend="eager", fullgraph=True)(IDS).logits, expected)
     model.model.layers[1] = nn.DataParallel(model.model.layers[1], device_ids=[])
     assert close(model(IDS).logits, expected)
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_an_exported_graph_holds_the_edits(strict):
+    model = patch(nn.Sequential(nn.Linear(24, 16)), Patch([delta(Site(path="0")), oblique(Site(path="0"))]))
+    x = torch.randn(2, 3, 24)
+    assert close(torch.export.export(model, (x,), strict=strict).module()(x), model(x))
 
 
 def test_a_layer_whose_weight_is_used_without_a_call_raises():

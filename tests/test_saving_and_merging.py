@@ -177,6 +177,7 @@ def test_a_folder_holds_exactly_its_last_save(tmp_path):
     assert close(patch(build("gpt2"), tmp_path)(token_ids()).logits, both(token_ids()).logits)
     with pytest.raises(CausalEditError, match="twice"):
         patch(build("gpt2"), tmp_path, clamp_patch(0))
+    assert close(load(tmp_path, config=both.config)(token_ids()).logits, both(token_ids()).logits)
     with pytest.raises(KeyError):  # not even with a config of its own
         type(one).from_pretrained(tmp_path, config=one.config)
     for damage, cause in (

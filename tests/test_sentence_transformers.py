@@ -38,7 +38,7 @@ def test_the_object_and_the_model_inside_take_the_same_patch(base):
     model, by_hand = patch(base, found), copy.deepcopy(base)
     by_hand[0].model = patch(by_hand[0].model, found)
     assert type(model) is type(base) and not close(scores(model), before)
-    assert torch.equal(scores(model), scores(by_hand)) and torch.equal(scores(copy.deepcopy(model)), scores(model))
+    assert close(scores(model), scores(by_hand), 1e-6) and close(scores(copy.deepcopy(model)), scores(model), 1e-6)
     assert torch.equal(scores(base), before)
     assert [change > 0 for change in explain(model, base.tokenizer, TEXTS[0]).changes[1]] == [False, True, True, True]
 

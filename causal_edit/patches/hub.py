@@ -82,6 +82,13 @@ def download(repo_id: str, filename: str, **options: Any) -> Path:
     return verified(_fetch(repo_id, filename, **options), repo_id, filename, **options)
 
 
+def is_cached(repo_id: str, filename: str, revision: str | None) -> bool:
+    from huggingface_hub import try_to_load_from_cache
+
+    with hub_errors(f"look for {repo_id} in the cache"):
+        return isinstance(try_to_load_from_cache(repo_id, filename, revision=revision), str)
+
+
 def download_if_present(repo_id: str, filename: str, *, revision: str | None, token: str | bool | None) -> Path | None:
     """None only if the file is known not to exist. Not being able to ask is an error."""
     from huggingface_hub import hf_hub_download, try_to_load_from_cache
@@ -139,7 +146,7 @@ def publish(
         files = files_for(repo_id)
         if new_branch is not None:
             api.create_branch(repo_id, branch=new_branch, exist_ok=True)
-        operations = [
+        operations: list[Any] = [
             *(CommitOperationAdd(name, content) for name, content in files.items()),
             *(CommitOperationDelete(name) for name in held if is_ours(name) and name not in files),
         ]

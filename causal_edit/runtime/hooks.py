@@ -118,10 +118,11 @@ def install(edit: Clamp | Delta, location: Location, model: nn.Module) -> None:
     module = location.module
     blocks = location.stack.blocks if location.stack else ()
     around = [block for block in blocks if block is not module and module in block.modules()]
-    if (editor := Editor.on(module)) is None:
-        editor = Editor(module)
+    editor = Editor.on(module) or Editor(module)
+    if isinstance(edit, Clamp) or edit.up.any():  # training leaves a delta at zero on a layer that never runs
         for parent in (each for block in around for each in block.modules() if module in each.children()):
-            parent.register_forward_hook(editor.require_run)
+            if editor.require_run not in parent._forward_hooks.values():
+                parent.register_forward_hook(editor.require_run)
     editor.edits.append(edit)
     if isinstance(edit, Clamp) and edit.positions.rule != "all":
         editor.reader = reader_for(location, model)

@@ -1,6 +1,7 @@
 """Running code around a module however it is called: by `module(...)`, by `module.forward(...)`, or as a replica."""
 
 import functools
+import inspect
 import threading
 import types
 from typing import Any, Self
@@ -78,6 +79,10 @@ class _Forward:
         self.interceptor, self.module = interceptor, module
         self.__wrapped__ = inner  # generate and Trainer read the signature through this
         self.__name__ = "forward"
+
+    @property
+    def __code__(self) -> types.CodeType:  # torch.export reads it
+        return inspect.unwrap(self).__code__
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         interceptor, module = self.interceptor, self.module

@@ -1,5 +1,6 @@
 """Loading models by name or folder, alone or with their patches. No remote code is ever trusted."""
 
+import copy
 from typing import Any
 
 import torch
@@ -56,7 +57,7 @@ def load_model(name: PathLike, **options: Any) -> Any:
     if "trust_remote_code" in options:
         raise CausalEditError("load() never runs remote code. Load the base yourself and call patch() on it.")
     config = load_config(name, **options)
-    if hasattr(config, CONTENTS_KEY) and WEIGHTS_KEY not in options:
+    if hasattr(config, CONTENTS_KEY) and not options.keys() & {WEIGHTS_KEY, "config"}:
         raise CausalEditError(f"{name} holds a patched model. Open it with causal_edit.load(), or give its base.")
     kind = getattr(transformers, (config.architectures or [""])[0], None)
     if not (isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel)):
@@ -86,8 +87,11 @@ def _load_saved(source: Source, token: str | bool | None, options: dict[str, Any
         if source.holds(TRAINER_INDEX):
             raise CausalEditError(f"Another model was saved over the patched one in {source.name}. Save it again.")
         options = {**options, "variant": VARIANT}
-    else:
+    elif options.get("config") is None:
         options = {**options, WEIGHTS_KEY: source.contents.weights}
+    else:
+        options = {**options, "config": copy.deepcopy(options["config"])}
+        setattr(options["config"], WEIGHTS_KEY, source.contents.weights)
     model = load_model(source.place, revision=source.commit, token=token, **options)
     for key in (CONTENTS_KEY, WEIGHTS_KEY):
         vars(model.config).pop(key, None)

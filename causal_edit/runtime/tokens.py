@@ -100,12 +100,16 @@ class _Calls(threading.local):
 _calls = _Calls()
 
 
-def _tokens_before(given: dict[str, Any]) -> int | Tensor | None:
-    for value in given.values():
-        if hasattr(value, "get_seq_length"):
-            past = value.get_seq_length()
-            return past.clone() if isinstance(past, Tensor) else past  # a static cache advances it in place
-    return None if any(given.get(name) is not None for name in _STATE_ARGUMENTS) else 0
+def _tokens_before(given: dict[str, Any], padding_known: bool) -> int | Tensor | None:
+    cache = next((value for value in given.values() if hasattr(value, "get_seq_length")), None)
+    if cache is None:
+        return None if any(given.get(name) is not None for name in _STATE_ARGUMENTS) else 0
+    past, layers = cache.get_seq_length(), getattr(cache, "layers", ())
+    if layers and hasattr(layers[0], "has_previous_state"):  # a recurrent layer, which may keep no length
+        past = next((each.get_seq_length() for each in layers if not hasattr(each, "has_previous_state")), past)
+        if not padding_known and past > 0:
+            return None  # on Mamba, generate drops the mask after the prompt, and the length counts padding
+    return past.clone() if isinstance(past, Tensor) else past  # a static cache advances it in place
 
 
 class TokenReader(Interceptor):
@@ -113,7 +117,6 @@ class TokenReader(Interceptor):
 
     def __init__(self, tower: nn.Module, causal: bool, outer: "TokenReader | None") -> None:
         self.causal, self.outer = causal, outer
-        self.recurrent = getattr(tower, "_is_stateful", False)
         self.argument_names = list(inspect.signature(type(tower).forward).parameters)[1:]
         self.attach(tower, first=False)
 
@@ -121,13 +124,13 @@ class TokenReader(Interceptor):
         given = {**dict(zip(self.argument_names, args, strict=False)), **kwargs}
         ids, mask, embeds = given.get("input_ids"), given.get("attention_mask"), given.get("inputs_embeds")
         outer = None if self.outer is None else _calls.current.get(self.outer)
-        # A multimodal model embeds the ids and expands the mask before its language model sees them.
-        if outer is not None and embeds is not None and getattr(outer.token_ids, "shape", 0) == embeds.shape[:-1]:
+        # A multimodal model embeds the ids and expands the mask before its tower sees them. RWKV drops the mask.
+        shape = getattr(ids, "shape", None) if embeds is None else embeds.shape[:-1]
+        if outer is not None and getattr(outer.token_ids, "shape", 0) == shape:
             ids = outer.token_ids if ids is None else ids
             mask = outer.mask if _is_2d(outer.mask) and not _is_2d(mask) else mask
-        position_ids, past = given.get("position_ids"), _tokens_before(given)
-        if self.recurrent and mask is None and position_ids is None and past:
-            past = None  # generate drops the mask after the prompt, and the cache's length counts padding
+        position_ids = given.get("position_ids")
+        past = _tokens_before(given, padding_known=mask is not None or position_ids is not None)
         _calls.current[self] = Call(ids, mask, position_ids, past, self.causal)
         return args, kwargs
 
@@ -151,16 +154,15 @@ class TokenReader(Interceptor):
             vars(block)["_gradient_checkpointing_func"] = _Checkpoint(checkpoint, self)
 
 
-def reader_for(location: Location, model: nn.Module) -> TokenReader:
-    """The reader on a site's tower, and those on the multimodal models that embed the tokens for it."""
+def reader_for(location: Location, model: Any) -> TokenReader:
+    """The reader on a site's tower, and those on the models around it, which may keep some inputs from it."""
     stack, tower = location.stack, location.tower
     causal = stack is not None and stack.causal
     takes_text = stack is not None and stack.name in ("main", "text")
     outer = None
     for module in model.modules() if takes_text else ():
-        config: Any = module.config if is_transformers_model(module) else None
-        multimodal = config is not None and config.sub_configs and not config.is_encoder_decoder
-        if multimodal and module is not tower and tower in module.modules():
+        around = is_transformers_model(module) and module is not tower and tower in module.modules()
+        if around and not module.config.is_encoder_decoder:
             outer = TokenReader.on(module) or TokenReader(module, causal, outer)
     reader = TokenReader.on(tower) or TokenReader(tower, causal, outer)
     reader.causal = causal

@@ -51,6 +51,16 @@ def _check_forward(module: nn.Module, modules: set[int], memo: dict[int, Any]) -
     return original
 
 
+def _refuse_wrong_gradients(layer: Any, args: tuple) -> None:
+    """On some CPUs bitsandbytes repacks a 4-bit weight for inference, and its backward pass then misreads it."""
+    repacked = getattr(getattr(layer.weight, "quant_state", None), "packing_format_for_cpu", False)
+    if repacked and any(each.requires_grad for each in args) and torch.is_grad_enabled():
+        raise CausalEditError(
+            "This model is quantised (Params4bit), and bitsandbytes gives wrong gradients for it on this CPU. "
+            "Fit the patch on the unquantised model, then apply it to this one."
+        )
+
+
 @torch.inference_mode(False)
 def make_view(base: Model) -> Model:
     """A frozen copy of `base` that shares its weights, and keeps its class, ties and hooks."""
@@ -99,5 +109,7 @@ def make_view(base: Model) -> Model:
     for module in view.modules():
         vars(module).pop("_compiled_call", None)
         vars(module).pop("_compiled_call_impl", None)
+        if "quant_state" in vars(module) and _refuse_wrong_gradients not in module._forward_pre_hooks.values():
+            module.register_forward_pre_hook(_refuse_wrong_gradients)
     protect(view)
     return view
