@@ -1,0 +1,47 @@
+"""What the code imports is declared, and forms no circle."""
+
+import ast
+import graphlib
+import re
+import sys
+import tomllib
+from importlib.metadata import packages_distributions
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+FOR_DEVELOPERS = ("test", "bench", "dev")
+
+
+def normal(requirement):
+    return re.sub(r"[_.]", "-", re.match(r"[\w.-]+", requirement)[0]).lower()
+
+
+def imports(file):
+    """Lazy ones too."""
+    for node in ast.walk(ast.parse(file.read_text(encoding="utf-8"))):
+        if isinstance(node, ast.Import):
+            yield from (each.name for each in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield from (f"{node.module}.{each.name}" for each in node.names)
+
+
+def test_every_imported_package_is_declared():
+    extras, providers = PROJECT["optional-dependencies"], packages_distributions()
+    scripts = [file for folder in ("tests", "benchmarks", "examples") for file in (ROOT / folder).rglob("*.py")]
+    ours = {"causal_edit", "benchmarks", *(file.stem for file in scripts), *sys.stdlib_module_names}
+    for files, left_out in (((ROOT / "causal_edit").rglob("*.py"), FOR_DEVELOPERS), (scripts, ())):
+        lines = [*PROJECT["dependencies"], *(line for key in extras if key not in left_out for line in extras[key])]
+        packages = {name.partition(".")[0] for file in files for name in imports(file)} - ours
+        packages -= {"transformer_lens"}  # benchmarks/speed.py installs it into an environment of its own
+        declared = set(map(normal, lines))
+        assert not {name for name in packages if declared.isdisjoint(map(normal, providers.get(name, [name])))}
+
+
+@pytest.mark.parametrize("folder", ["patches", "runtime"])
+def test_no_import_circle(folder):
+    inside = rf"causal_edit\.{folder}\.(\w+)"
+    files = (ROOT / "causal_edit" / folder).glob("*.py")
+    graphlib.TopologicalSorter({file.stem: re.findall(inside, " ".join(imports(file))) for file in files}).prepare()
