@@ -104,7 +104,8 @@ def _tokens_before(given: dict[str, Any], padding_known: bool) -> int | Tensor |
     cache = next((value for value in given.values() if hasattr(value, "get_seq_length")), None)
     if cache is None:
         return None if any(given.get(name) is not None for name in _STATE_ARGUMENTS) else 0
-    past, layers = cache.get_seq_length(), getattr(cache, "layers", ())
+    past = cache.get_seq_length()
+    layers = [layer for layer in getattr(cache, "layers", ()) if hasattr(layer, "get_seq_length")]
     if layers and hasattr(layers[0], "has_previous_state"):  # a recurrent layer, which may keep no length
         past = next((each.get_seq_length() for each in layers if not hasattr(each, "has_previous_state")), past)
         if not padding_known and past > 0:
