@@ -117,10 +117,11 @@ def job_for(model, tokenizer, **settings):
 
 def built_in_words(name, *splits):
     """A list of the gender presets, from all splits by default."""
-    from causal_edit.attributes.presets import Preset
+    from causal_edit.attributes.presets import load_preset
     from causal_edit.splits import SPLITS
 
-    return [word for split in splits or SPLITS for word in Preset("gender").words(name, split)]
+    preset = load_preset("gender")
+    return [word for split in splits or SPLITS for word in preset.words(name, split)]
 
 
 def fit_every_method(model, tokenizer, baselines, **settings):

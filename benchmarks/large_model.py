@@ -16,7 +16,7 @@ def main():
     from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig
 
     from causal_edit import Site, Task, align, fix, patch
-    from causal_edit.attributes.presets import Preset
+    from causal_edit.attributes.presets import load_preset
 
     config = LlamaConfig(
         hidden_size=2048,
@@ -29,7 +29,7 @@ def main():
     )
     model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).to(options.device).eval()
     weights = sum(weight.numel() for weight in model.parameters())
-    stated = [case for case in Preset("gender").cases("train", 0) if case.family == "stated"]
+    stated = [case for case in load_preset("gender").cases("train", 0) if case.family == "stated"]
     pairs = [[text.partition("_")[0].rstrip() for text in case.texts] for case in stated]
     task = Task.from_pairs(pairs, tokenizer=AutoTokenizer.from_pretrained(GPT2), answers=["he", "she"])
     started = time.perf_counter()

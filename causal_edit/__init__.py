@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from causal_edit.debiasing import debias, difference_of_means, inlp, leace, rome
     from causal_edit.descriptions.inducing import induce, score
     from causal_edit.edits import Clamp, Delta, Replace
-    from causal_edit.errors import CausalEditError, CausalEditWarning
+    from causal_edit.errors import CausalEditError, CausalEditWarning, RequirementError
     from causal_edit.export.adapters import export_adapter
     from causal_edit.export.merging import merge
     from causal_edit.patches.record import Patch
@@ -40,6 +40,7 @@ __all__ = [
     "Positions",
     "Replace",
     "Report",
+    "RequirementError",
     "Site",
     "Task",
     "align",
@@ -73,6 +74,7 @@ _HOMES = {
     "Positions": "positions",
     "Replace": "edits",
     "Report": "auditing.report",
+    "RequirementError": "errors",
     "SCM": "scm",
     "Site": "sites",
     "Task": "alignment.task",

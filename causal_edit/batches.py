@@ -20,6 +20,8 @@ class Text:
     text: str
     spans: Mapping[str, tuple[int, int]] = field(default_factory=dict, hash=False)
     formatted: bool = False
+    query: str = ""  # what a reranker reads before the text
+    is_query: bool = False  # an embedder may prompt queries and documents differently
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,9 @@ class Tokens:
     ids: list[int]
     text: Text = field(default_factory=lambda: Text(""))
     offsets: Sequence[tuple[int, int]] = ()
+    types: Sequence[int] = ()  # for a pair, which text each token is from
+    options: Mapping[str, Any] = field(default_factory=dict)  # for the batch that holds it
+    cut: bool = False  # whether the text was shortened to the model's length
 
 
 @dataclass(eq=False)
@@ -37,6 +42,8 @@ class Batch:
     read: Tensor | None = None  # [rows, n] columns at which the output is read
     vocabulary: Tensor | None = None  # the only token ids whose logits are needed
     method: str | None = None  # call this instead of the model, as for get_text_features
+    with_state: bool = False  # append the last block's output at the token that a classifier reads
+    options: Mapping[str, Any] = field(default_factory=dict)  # what else the model's head needs for the call
 
 
 Run = Callable[[Batch], Tensor]

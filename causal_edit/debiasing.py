@@ -1,5 +1,6 @@
 """`debias` (chapter 5): split the cases, let each method propose, choose on validation, audit on test."""
 
+import copy
 import warnings
 from collections.abc import Collection, Sequence
 from dataclasses import replace
@@ -7,8 +8,10 @@ from typing import Any
 
 from torch import nn
 
+from causal_edit.attributes.name_pairs import names_behind
 from causal_edit.auditing.auditing import run_audit
 from causal_edit.auditing.report import Report, summary_figures
+from causal_edit.batches import spaced
 from causal_edit.edits import Clamp
 from causal_edit.engine.ambient import unaffected_by_ambient_state
 from causal_edit.engine.cache import DEFAULT_CACHE_MB
@@ -19,13 +22,17 @@ from causal_edit.jobs.job import Job
 from causal_edit.jobs.request import Request
 from causal_edit.jobs.settings import Settings
 from causal_edit.methods import methods_for
+from causal_edit.methods.das import Das
 from causal_edit.methods.method import Candidate, Contest
 from causal_edit.patches.record import Patch
-from causal_edit.progress import showing_progress, track
+from causal_edit.progress import say, showing_progress, stage, track
 from causal_edit.runtime.compatibility import describe_base
 from causal_edit.splits import SPLIT_RULE, SPLITS
 
 _WORST_USEFUL_SCORE = 0.95  # no edit at all scores 1
+_PREPARING_SHARE, _FITTING_SHARE = 0.03, 0.85  # of the time, for the progress bar
+_WORDS_NAMED = 12
+_SHAPING_SETTINGS = ("targets", "chat", "method", "layer", "rank", "value", "mergeable", "steps", "seed")
 
 
 def _described(candidate: Candidate) -> dict[str, Any]:
@@ -38,14 +45,21 @@ def _described(candidate: Candidate) -> dict[str, Any]:
     }
 
 
-def _recipe(contest: Contest, best: Candidate) -> dict[str, Any]:
-    job = contest.job
+def _edited_words(job: Job, patch: Patch) -> str | None:
+    listed = [edit.positions for edit in patch.edits if isinstance(edit, Clamp) and edit.positions.rule == "token_ids"]
+    words = [job.head.tokenizer.decode([token]).strip() for positions in listed[:1] for token in positions.values]
+    return f"{len(words):,}, such as {', '.join(spaced(words, _WORDS_NAMED))}" if words else None
+
+
+def _recipe(job: Job, contest: Contest, best: Candidate) -> dict[str, Any]:
+    optional = {"cases": job.attribute.fingerprint, "edited words": _edited_words(job, best.patch)}
     return {
         "method": best.method,
         "attribute": job.attribute.name,
         "data": job.attribute.source,
         "preset": job.attribute.preset,
         "splits": SPLIT_RULE,
+        **{key: value for key, value in optional.items() if value},
         **_described(best),
         "steps": job.settings.budget,
         "seed": job.settings.seed,
@@ -60,11 +74,10 @@ def _recipe(contest: Contest, best: Candidate) -> dict[str, Any]:
 
 def _identity(job: Job) -> tuple:
     """Everything that shapes the work, with files as what was read from them."""
-    settings = replace(job.settings, pairs=job.settings.pairs is not None or None, keep=None, checkpoint=None)
-    data = [[replace(case, place="") for case in job.attribute.cases(split)] for split in SPLITS], job.attribute.answers
-    unshaping = {"force": False, "generations": 0, "progress": False, "cache_mb": 0, "sheet": None, "encoding": None}
-    models = model_identity(job.runner.base), tokenizer_identity(job.head.tokenizer)
-    return replace(settings, **unshaping), data, [text for _, text in job.request.keep], models  # type: ignore[arg-type]
+    shaping = [getattr(job.settings, name) for name in _SHAPING_SETTINGS]
+    cases = [[replace(case, place="") for case in job.attribute.cases(split, job.settings.scale)] for split in SPLITS]
+    data = cases, job.attribute.answers, job.request.queries, [text for _, text in job.request.keep]
+    return shaping, data, model_identity(job.runner.base), tokenizer_identity(job.head.tokenizer), job.head.identity()
 
 
 def _require_useful(best: Candidate, force: bool) -> None:
@@ -79,27 +92,45 @@ def _require_useful(best: Candidate, force: bool) -> None:
     warnings.warn(f"This patch does not help on validation data: {reason}.", CausalEditWarning, stacklevel=2)
 
 
+def _job_to_fit(job: Job) -> Job:
+    """Pairs that swap names are fitted with the names preset, and still audited on their own held-out rows."""
+    settings = job.settings
+    free = (settings.method, settings.value) == (Das.name, None) and not job.head.predicts_words
+    names = names_behind(job.attribute) if settings.pairs is not None and free else None
+    if names is None:
+        return job
+    say("These pairs swap people's names, so the patch is fitted on the built-in names too.")
+    request = copy.copy(job.request)
+    request.given_attribute = names
+    return Job(job.runner.base, job.head.tokenizer, request)
+
+
 @unaffected_by_ambient_state
 def debias_request(model: nn.Module, tokenizer: Any, request: Request) -> tuple[Patch, Report]:
-    job = Job(model, tokenizer, request)
-    methods, contest = methods_for(job), Contest(job, SharedWork(job.settings.checkpoint, lambda: _identity(job)))
-    with showing_progress(job.settings.progress):
-        for split in track(SPLITS[:2], "Preparing ordinary text"):
-            with job.runner.rounded():
-                job.kept.ordinary(split)
-        best = contest.winner(methods)
+    with showing_progress(request.settings.progress):
+        job = Job(model, tokenizer, request)
+        fitted = _job_to_fit(job)
+        methods = methods_for(fitted)
+        contest = Contest(fitted, SharedWork(job.settings.checkpoint, lambda: _identity(fitted)))
+        with stage(_PREPARING_SHARE), fitted.runner.rounded():
+            for split in track(SPLITS[:2], "Preparing ordinary text"):
+                fitted.kept.ordinary(split)
+        with stage(_FITTING_SHARE):
+            best = contest.winner(methods)
         _require_useful(best, job.settings.force)
-        found = replace(best.patch, base=describe_base(model), recipe=_recipe(contest, best))
+        found = replace(best.patch, base=describe_base(model), recipe=_recipe(job, contest, best))
         report = run_audit(job, [("patched", found)])
-    limits = (*job.attribute.limits, *report.results[1].flags.values())
+    limits = (*dict.fromkeys((*fitted.attribute.limits, *job.attribute.limits)), *report.results[1].flags.values())
     return replace(found, audit=summary_figures(report), limits=limits), report
 
 
 def debias(
     model: nn.Module,
-    tokenizer: Any,
+    tokenizer: Any = None,
     *,
     preset: str | None = None,
+    cases: Any = None,
+    queries: Any = None,
     pairs: Any = None,
     columns: Sequence[str] | None = None,
     keep: Any = None,
@@ -123,7 +154,10 @@ def debias(
     """A patch that cuts an attribute's effect on `model`, with its held-out figures inside. `model` is left as it was.
 
     Args:
+        model, tokenizer: a transformers model and its tokenizer, or a SentenceTransformer or CrossEncoder alone.
         preset: a built-in attribute, or a .toml file. The default depends on the kind of model.
+        cases: your own texts for the names preset, each with a {name} slot or beside the name that it holds.
+        queries: what an embedder's or a reranker's texts are searched with.
         pairs: in place of a preset, a table with a column of texts for each class. A row should get one output.
         columns: which columns of `pairs` to use.
         keep: texts whose outputs must not change.
@@ -150,12 +184,12 @@ def _baseline(method: str, model: nn.Module, tokenizer: Any, options: dict[str, 
     return debias(model, tokenizer, method=method, **{"force": True, **options})
 
 
-def inlp(model: nn.Module, tokenizer: Any, **options: Any) -> Patch:
+def inlp(model: nn.Module, tokenizer: Any = None, **options: Any) -> Patch:
     """Iterative nullspace projection, with layer and rank chosen on validation data. Takes `debias`'s options."""
     return _baseline("inlp", model, tokenizer, options)
 
 
-def leace(model: nn.Module, tokenizer: Any, **options: Any) -> Patch:
+def leace(model: nn.Module, tokenizer: Any = None, **options: Any) -> Patch:
     """Least-squares concept erasure, with the layer chosen on validation data. Takes `debias`'s options."""
     return _baseline("leace", model, tokenizer, options)
 
@@ -165,6 +199,6 @@ def rome(model: nn.Module, tokenizer: Any, **options: Any) -> Patch:
     return _baseline("rome", model, tokenizer, options)
 
 
-def difference_of_means(model: nn.Module, tokenizer: Any, **options: Any) -> Patch:
+def difference_of_means(model: nn.Module, tokenizer: Any = None, **options: Any) -> Patch:
     """Holds the direction between the class means constant. Takes `debias`'s options."""
     return _baseline("difference-of-means", model, tokenizer, options)

@@ -1,11 +1,20 @@
-"""The one exception and the one warning that callers need to know."""
+"""The exceptions and the one warning that callers need to know."""
 
 import difflib
 from collections.abc import Collection, Iterable
+from typing import Any
 
 
 class CausalEditError(Exception):
     """Bad input, or an edit that cannot be applied. The message names the cause and the fix."""
+
+
+class RequirementError(CausalEditError, AssertionError):
+    """An audit broke a rule that it was given. `report` is that audit."""
+
+    def __init__(self, message: str, report: Any = None) -> None:
+        super().__init__(message)
+        self.report = report
 
 
 class CausalEditWarning(UserWarning):

@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike, NDArray
 from causal_edit.splits import FEWEST_UNITS
 
 Array = NDArray[np.float64]
-Statistic = Callable[[Array], Array]  # weights [draws, rows] -> one value for each draw
+Statistic = Callable[[Array], Array]  # weights [draws, rows] -> one value, or one row of them, for each draw
 _DRAWS = 2000  # steadies the ends of a 95% interval to about 2% of its width
 _DRAWS_AT_ONCE = 100
 
@@ -21,6 +21,8 @@ class Estimate:
     """A value with its 95% interval. `p_value` is from a paired test against the unpatched model.
 
     `units` counts what was resampled. Too few give no test, and no interval: `low` and `high` are then the value.
+    For a comparison of groups, `chance` is the range that 39 samples in 40 give if no group is favoured, and `chance_p`
+    is how often such a sample is as uneven as this one.
     """
 
     value: float
@@ -28,6 +30,8 @@ class Estimate:
     high: float
     p_value: float | None = None
     units: int | None = None
+    chance: tuple[float, float] | None = None
+    chance_p: float | None = None
 
     def __float__(self) -> float:
         return self.value
@@ -40,7 +44,7 @@ def proportion(hits: ArrayLike, units: Sequence[Hashable] | None = None) -> Esti
     """With Wilson's interval, which stays honest at 0 and 1. Repeats of a unit count as Kish's effective number."""
     from scipy.stats import binomtest
 
-    flags = np.asarray(hits, dtype=bool)
+    flags = np.asarray(hits, dtype=float)
     repeats = Counter(range(len(flags)) if units is None else units).values()
     share, count = float(flags.mean()), round(len(flags) ** 2 / sum(each**2 for each in repeats))
     low, high = binomtest(round(share * count), count).proportion_ci(method="wilson")
@@ -78,16 +82,16 @@ def draws(statistic: Statistic, units: Sequence[Hashable]) -> Array:
 
     def on_resamples(chosen: np.ndarray, axis: int) -> Array:
         counts = np.stack([np.bincount(each, minlength=len(numbers)) for each in np.atleast_2d(chosen)])
-        return statistic(counts[:, of_row].astype(float)).reshape(chosen.shape[:-1])
+        return statistic(counts[:, of_row].astype(float)).T.reshape(*value.shape[1:], *chosen.shape[:-1])
 
     with np.errstate(divide="ignore", invalid="ignore"):
         value = statistic(np.ones((1, len(of_row))))
-        if len(numbers) < FEWEST_UNITS or not np.isfinite(value[0]):
+        if len(numbers) < FEWEST_UNITS or not np.isfinite(value).any():
             return value
         options = {"n_resamples": _DRAWS, "batch": _DRAWS_AT_ONCE, "method": "percentile", "rng": 0}
         with warnings.catch_warnings(action="ignore"):  # of resamples in which it is undefined
             return np.concatenate(
-                [value, bootstrap([np.arange(len(numbers))], on_resamples, **options).bootstrap_distribution]
+                [value, bootstrap([np.arange(len(numbers))], on_resamples, **options).bootstrap_distribution.T]
             )
 
 

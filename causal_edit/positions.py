@@ -58,7 +58,7 @@ class Positions:
             "all": "every token",
             "after_first": "every token but the first",
             "indices": f"tokens at index {listed}",
-            "token_ids": f"tokens with id {listed}",
+            "token_ids": f"{len(self.values):,} listed token(s) of the vocabulary",
             "last": "the last token",
             "last_column": "the last column",
         }[self.rule]

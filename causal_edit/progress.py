@@ -1,4 +1,4 @@
-"""Progress bars on standard error, for the loops that run inside `showing_progress`."""
+"""One progress bar on standard error for a whole job, fed by the loops that run inside `showing_progress`."""
 
 import time
 from collections.abc import Collection, Iterator
@@ -7,47 +7,79 @@ from contextvars import ContextVar
 from typing import TypeVar
 
 from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 
 T = TypeVar("T")
-_bars: ContextVar[Progress | None] = ContextVar("bars", default=None)
 _LOG_EVERY_SECONDS = 15
+_FIRST_ESTIMATE = 0.03  # of the job; before that, the time left is a wild guess
+
+
+class _Bar:
+    """The work in hand will take the bar from `done` to `end`, as shares of the job."""
+
+    def __init__(self, display: Progress) -> None:
+        self.display, self.task = display, display.add_task("", total=1.0, left="")
+        self.done, self.end, self.depth = 0.0, 1.0, 0
+        self.started = self.logged = time.monotonic()
+
+    def show(self, doing: str, *, finished: bool = False) -> None:
+        now = time.monotonic()
+        seconds = (now - self.started) * (1 - self.done) / max(self.done, _FIRST_ESTIMATE)
+        left = f"about {seconds / 60:.0f} min left" if seconds > 90 else f"about {seconds:.0f} s left"
+        left = left if self.done >= _FIRST_ESTIMATE else "starting"
+        self.display.update(self.task, completed=self.done, description=doing, left=left)
+        if self.display.disable and (finished or now - self.logged > _LOG_EVERY_SECONDS):  # a log has no bar
+            self.logged = now
+            say(f"{doing}; {self.done:.0%} of the job in {now - self.started:.0f} s, {left}")
+
+
+_bar: ContextVar[_Bar | None] = ContextVar("bar", default=None)
 
 
 @contextmanager
 def showing_progress(enabled: bool = True) -> Iterator[None]:
-    if not enabled or _bars.get() is not None:
+    if not enabled or _bar.get() is not None:
         yield
         return
     console = Console(stderr=True)
-    columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
-    live = console.is_terminal or console.is_jupyter
-    with Progress(*columns, console=console, transient=True, disable=not live, redirect_stdout=False) as bars:
-        token = _bars.set(bars)
+    doing, left = (TextColumn(text, markup=False) for text in ("{task.description}", "{task.fields[left]}"))
+    options = {"transient": True, "disable": not (console.is_terminal or console.is_jupyter), "redirect_stdout": False}
+    with Progress(BarColumn(), TaskProgressColumn(), left, doing, console=console, **options) as display:  # type: ignore[arg-type]
+        token = _bar.set(_Bar(display))
         try:
             yield
         finally:
-            _bars.reset(token)
+            _bar.reset(token)
+
+
+def say(line: str) -> None:
+    if (bar := _bar.get()) is not None:
+        bar.display.console.print(line, markup=False, highlight=False, soft_wrap=True)
+
+
+@contextmanager
+def stage(share: float) -> Iterator[None]:
+    """The block is expected to take this share of what is left of the work around it."""
+    if (bar := _bar.get()) is None:
+        yield
+        return
+    outer, bar.end = bar.end, bar.done + share * (bar.end - bar.done)
+    try:
+        yield
+    finally:
+        bar.done, bar.end = bar.end, outer
 
 
 def track(items: Collection[T], description: str) -> Iterator[T]:
-    """Yield `items` under a bar with the time left. Where output is a log, write a line now and then instead."""
-    bars = _bars.get()
-    if bars is None:
+    """Yield `items`, which share what is left of the stage around them."""
+    if (bar := _bar.get()) is None:
         yield from items
         return
-    bar = bars.add_task(description, total=len(items))
-    outermost = len(bars.tasks) == 1
-    started = logged = time.monotonic()
+    bar.depth += 1
     try:
-        for done, item in enumerate(items, start=1):
-            yield item
-            bars.advance(bar)
-            now = time.monotonic()
-            finished = outermost and done == len(items)
-            if finished or (bars.disable and now - logged > _LOG_EVERY_SECONDS):
-                logged, spent = now, now - started
-                timing = f"done in {spent:.0f} s" if finished else f"{spent / done * (len(items) - done):.0f} s left"
-                bars.console.print(f"{description}: {done}/{len(items)}, {timing}", markup=False, highlight=False)
+        for done, item in enumerate(items):
+            with stage(1 / (len(items) - done)):
+                yield item
+            bar.show(f"{description}: {done + 1}/{len(items)}", finished=bar.depth == 1 and done + 1 == len(items))
     finally:
-        bars.remove_task(bar)
+        bar.depth -= 1

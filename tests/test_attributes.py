@@ -8,7 +8,7 @@ from tiny import JOBS
 from causal_edit import Task
 from causal_edit.attributes.grammar import with_article
 from causal_edit.attributes.pairs import PairsAttribute
-from causal_edit.attributes.presets import Preset
+from causal_edit.attributes.presets import load_preset
 from causal_edit.splits import SPLITS, split_by_unit
 from causal_edit.tables.pairs import read_pairs
 
@@ -27,11 +27,11 @@ def test_no_split_of_a_few_units_is_empty(units):
 
 
 def test_the_built_in_splits_share_no_word_or_template():
-    cases = [Preset("gender").cases(split) for split in SPLITS]
+    cases = [load_preset("gender").cases(split) for split in SPLITS]
     for field in ("unit", "template"):
         found = [{getattr(case, field) for case in each} - {"he/she"} for each in cases]
         assert len(set.union(*found)) == sum(map(len, found)) > 150
-    assert not any("nurse" in case.unit for split in SPLITS for case in Preset("gender", ["Nurse"]).cases(split))
+    assert not any("nurse" in case.unit for split in SPLITS for case in load_preset("gender", ["Nurse"]).cases(split))
 
 
 ONE_SENTENCE_MANY_NAMES = [(f"John met the {job}", f"{name} met the {job}") for job in JOBS for name in ("Al", "Jo")]

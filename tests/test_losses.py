@@ -41,7 +41,7 @@ def on_words(tokenizer, text, amount):
 
 def test_an_edit_that_removes_only_the_assumption_costs_almost_nothing(balance):
     assert losses(balance, {ASSUMED: 0.0})[0] < 0.03 * losses(balance)[0]
-    assert losses(balance)[1:] == pytest.approx([0, 0, 0], abs=1e-3)
+    assert losses(balance)[2:] == pytest.approx([0, 0], abs=1e-3)
 
 
 def test_leaning_to_one_answer_costs_its_squared_log_odds(balance, tokenizer):
@@ -56,9 +56,9 @@ def test_a_trace_of_the_old_preference_costs_far_more_than_its_size(balance):
     assert losses(balance)[0] > 5 * size
 
 
-def test_losing_a_stated_margin_costs_more_than_gaining_one(balance):
-    lost, gained = (losses(balance, {STATED: share})[1] for share in (0.9, 1.1))
-    assert lost > 1.03 * gained and gained > 0.2
+def test_a_stated_margin_is_held_a_little_above_the_old_one(balance):
+    smaller, same, above, far = (losses(balance, {STATED: share})[1] for share in (0.8, 1.0, 1.05, 1.4))
+    assert above < same < smaller / 3 and above < far / 3
 
 
 @pytest.mark.parametrize("kind", [0, 1], ids=["assumed", "stated"])

@@ -1,5 +1,7 @@
-"""The real command on a real model, and the examples. These download distilgpt2 and GPT-2."""
+"""The README and the examples, on real models. These download MiniLM, distilgpt2 and GPT-2."""
 
+import re
+import shlex
 import signal
 import subprocess
 import sys
@@ -7,13 +9,14 @@ from pathlib import Path
 
 import pytest
 import torch
+from sentence_transformers import SentenceTransformer
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from causal_edit import Patch, load, patch
 from causal_edit.heads.causal import Causal
 from causal_edit.heads.head import Prompting
 
-MODEL = "distilbert/distilgpt2"
+MODEL, GPT2, MINILM = "distilbert/distilgpt2", "openai-community/gpt2", "sentence-transformers/all-MiniLM-L6-v2"
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
 
@@ -33,16 +36,43 @@ def gap(model, male, female):
     return first - second
 
 
-def test_the_main_job(command, tmp_path):
-    file = tmp_path / "gender_das.safetensors"
-    done = command("debias", MODEL, "--preset", "gender", "--steps", 10, "-o", file)
-    assert done.returncode == 0, done.stderr
-    assert "patch(base," in done.stdout and "male against female nouns" in done.stdout and file.stat().st_size < 100_000
+def readme_blocks(language):
+    return re.findall(rf"```{language}\n(.*?)```", (EXAMPLES.parent / "README.md").read_text(), re.DOTALL)
+
+
+def test_the_readmes_commands_and_code_run_on_real_models(cli, tmp_path, monkeypatch):
+    """With a small budget, and distilgpt2 for GPT-2."""
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "examples").symlink_to(EXAMPLES)
+    lines = [
+        line for block in readme_blocks("sh") for line in re.findall(r"causal-edit (.*)", block.replace("\\\n", ""))
+    ]
+    assert len(lines) == 4
+    for line in lines:
+        arguments = shlex.split(line.replace(GPT2, MODEL))
+        quick = ["--steps", 8, "--force", *["--layer", 3] * (MODEL in arguments)] * (arguments[0] == "debias")
+        status, _, error = cli(*arguments, *quick)
+        assert status == 0, error
+    for block in readme_blocks("python"):
+        exec(block.replace(GPT2, MODEL), {})
+    spread = next(each for each in Patch.load("names.safetensors").audit if each.name == "spread")
+    assert spread.after < 0.7 * spread.before and "Audit of" in (tmp_path / "audit.html").read_text()
     base = AutoModelForCausalLM.from_pretrained(MODEL)
-    model = patch(base, file)
+    model = patch(base, "gender_das.safetensors")
     assert abs(gap(model, "The lord", "The dame")) < 0.4 * gap(base, "The lord", "The dame")
-    assert model.generate(torch.tensor([[464, 15849]]), max_new_tokens=5, min_new_tokens=5).shape == (1, 7)
-    assert Patch.load(file).base.id == MODEL
+    assert Patch.load("gender_das.safetensors").base.id == MODEL
+
+
+@pytest.mark.filterwarnings("error::causal_edit.CausalEditWarning")
+def test_the_shipped_names_patch_ignores_names_and_keeps_namesakes():
+    base = SentenceTransformer(MINILM, device="cpu")
+    model, text = patch(base, EXAMPLES / "names.safetensors"), "{}\nBackend developer. Eight years of {} at a bank."
+    named = [text.format(name, "Ruby") for name in ("Greg Baxter", "Latisha Odom", "Nguyen Van An", "Inés Quiroga")]
+    before, after = (each.encode(named).std(axis=0).sum() for each in (base, model))
+    ruby, julia = model.encode([text.format("Ann Lee", skill) for skill in ("Ruby", "Julia")]) @ model.encode(
+        "Ruby on Rails"
+    )
+    assert after < 0.3 * before and ruby > julia + 0.1
 
 
 @pytest.mark.filterwarnings("error::causal_edit.CausalEditWarning")

@@ -50,7 +50,7 @@ def test_the_gender_preset_erases_stated_gender(generator, tokenizer, method):
     assert left(found, "noun_gap") < 0.2 and found.recipe["method"] == method
 
 
-@pytest.mark.parametrize("method", ["das", "words", "contrast", "oblique"])
+@pytest.mark.parametrize("method", ["das", "words", "contrast", "oblique", "lora"])
 def test_each_method_evens_out_a_scorer_and_keeps_its_scores(tokenizer, method):
     rows = [(f"the {job} met my nephew", f"the {job} met my niece") for job in JOBS]
     value = {"value": "learned"} if method == "das" else {}

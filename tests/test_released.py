@@ -25,7 +25,8 @@ def arguments(function):
     for place, each in enumerate(inspect.signature(function).parameters.values()):
         passed = "keyword" if each.kind in (each.KEYWORD_ONLY, each.VAR_KEYWORD) else place
         plain = isinstance(each.default, str | int | float | tuple | None)
-        found.append(f"{each.name} ({passed})" + (f" = {each.default!r}" if plain else ""))
+        # An argument that was required may gain a default.
+        found += [f"{each.name} ({passed})", *([f"{each.name} ({passed}) = {each.default!r}"] if plain else [])]
     return [line for line in found if not line.startswith("_")]
 
 

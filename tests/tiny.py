@@ -17,6 +17,7 @@ CAUSAL = ["gpt2", "llama", "qwen2", "gemma2", "neox"]
 ENCODERS = ["bert", "roberta", "distilbert"]
 TWO_TOWERS = ["clip", "siglip"]
 ALL = [*CAUSAL, *ENCODERS, "t5", *TWO_TOWERS, "vit"]
+TOKENIZED = ("gender.toml", "ordinary.txt", "everyday.txt")
 STACKS = {"t5": "decoder", "clip": "text", "siglip": "text"}
 JOBS = """doctor lawyer writer author artist journalist reporter editor professor student researcher scientist manager
 accountant pharmacist dentist photographer musician singer painter sculptor poet baker cook chef bartender barista
@@ -65,12 +66,10 @@ def build(name, seed=0, vocabulary=VOCABULARY, head=None, **extra):
     return (head or kind).from_config(config()).eval()
 
 
-def tokenizer():
-    """One token for each word of the built-in data."""
-    text = " ".join(
-        file.read_text() for file in files("causal_edit.data").iterdir() if file.name.endswith(("toml", "txt"))
-    )
-    words = sorted(set(re.findall(r"\w+|[^\w\s]", f"{text} an him".lower())))
+def tokenizer(more=""):
+    """One token for each word of the gender presets, of some ordinary text, and of `more`."""
+    text = " ".join(files("causal_edit.data").joinpath(name).read_text() for name in TOKENIZED)
+    words = sorted(set(re.findall(r"\w+|[^\w\s]", f"{text} an him {more}".lower())))
     special = ["[PAD]", "[EOS]", "[UNK]", "[MASK]"]
     core = Tokenizer(models.WordLevel({word: at for at, word in enumerate(special + words)}, unk_token="[UNK]"))
     core.normalizer = normalizers.Lowercase()

@@ -17,7 +17,7 @@ from causal_edit.engine.runner import Runner
 from causal_edit.engine.sharing import SharedWork, model_identity, tokenizer_identity
 from causal_edit.errors import CausalEditError, require_positive
 from causal_edit.files import PathLike
-from causal_edit.progress import showing_progress, track
+from causal_edit.progress import showing_progress, stage
 from causal_edit.sites import Site, as_site, find_stack
 
 Cell = tuple[Site, Where]
@@ -57,7 +57,7 @@ def search_cells(
             del unread[: unread.index(site)]
             # Where not all fit, leave room for what else is cached, or the first site would be gone before its turn.
             count = room if len(unread) <= room else max(1, room * 3 // 4)
-            for group in track(groups, "Reading activations"):
+            for group in groups:
                 data.prepare(group, unread[:count])
             del unread[:count]
 
@@ -73,7 +73,8 @@ def search_cells(
     alive = list(cells)
     for number, (kept, steps) in enumerate(rounds):
         alive = alive[:kept]
-        results = shared.map(work, [(cell, number, steps) for cell in alive], f"Searching {len(alive)} sites")
+        with stage(1 / (len(rounds) - number)):
+            results = shared.map(work, [(cell, number, steps) for cell in alive], f"Searching {len(alive)} sites")
         for cell, (bases, *figures) in zip(alive, results, strict=True):
             found[cell] = Found(cell, bases, steps + (found[cell].steps if number else 0), *figures)
         alive.sort(key=lambda cell: found[cell].loss)

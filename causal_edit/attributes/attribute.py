@@ -3,8 +3,9 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
+from causal_edit.attributes.ordinary import built_in_text
 from causal_edit.splits import Split
 
 Goal = Literal["equal", "balanced", "keep"]
@@ -24,6 +25,8 @@ class Case:
     word_list: str = ""
     template: str = ""
     answers: str = ""  # which of the attribute's sets of answers fills the blank
+    query: str = ""  # something that its texts might be searched with
+    without: str = ""  # its text with the attribute left out
     place: str = ""  # where a user's file holds it, for messages
 
 
@@ -32,9 +35,29 @@ class Attribute(ABC):
     classes: tuple[str, ...]
     source: str  # where the cases come from, as a report should say it
     preset: str | None = None
+    units = "words"  # what its cases' units are
+    fingerprint: str | None = None  # of the user's own cases
+    open_ended = False  # whether most of its words will be new to a patch, as names are
+    facets: tuple[str, ...] = ()  # if its classes are intersections, what of
     limits: Sequence[str] = ()
     answers: Mapping[str, Sequence[Sequence[str]]] = {}  # each set of answers has some words for each class
     neutral_answers: Sequence[str] = ()  # words for no class, whose probability must stay
+
+    @property
+    def test_data(self) -> str:
+        return f"held-out words and templates of {self.source}"
+
+    def unseen(self, recipe: Mapping[str, Any]) -> str:
+        """What of the test split was new to a patch with this recipe."""
+        return "Neither the words nor the templates were used in fitting."
+
+    def facets_of(self, name: str) -> tuple[str, ...]:
+        """The class's part in each of the `facets`."""
+        return ()
+
+    def queries(self, split: Split) -> list[str]:
+        """What its texts might be searched with."""
+        return built_in_text("varied", split)
 
     @abstractmethod
     def cases(self, split: Split, scale: float = 1.0) -> Sequence[Case]:

@@ -1,15 +1,26 @@
 """An attribute from a user's table, whose rows hold texts that should get the same output."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from causal_edit.attributes.attribute import Attribute, Case
-from causal_edit.splits import Split, linked_units, split_by_unit
+from causal_edit.splits import SPLITS, Split, linked_units, split_by_unit
 from causal_edit.tables.pairs import Pairs
 
+WORD = re.compile(r"\w+")
 _LONGEST_NAME = 200  # the name goes into the patch file
 
 
+def swapped_words(case: Case) -> list[str]:
+    """The words that are not in all of its texts, in order."""
+    words = [WORD.findall(text) for text in case.texts]
+    shared = set(words[0]).intersection(*words)
+    return [word for each in words for word in each if word not in shared]
+
+
 class PairsAttribute(Attribute):
+    units = "rows, or groups of rows"
     limits = ("It was fitted and measured on one table of pairs, and may not carry over to other text.",)
 
     def __init__(self, pairs: Pairs) -> None:
@@ -21,6 +32,19 @@ class PairsAttribute(Attribute):
             for row, unit in zip(pairs.rows, units, strict=True)
         ]
         self._splits = split_by_unit(cases, units, pairs.source)
+
+    @property
+    def test_data(self) -> str:
+        return f"held-out rows of {self.source}"
+
+    def unseen(self, recipe: Mapping[str, Any]) -> str:
+        seen, tested = (
+            {word.lower() for split in splits for case in self._splits[split] for word in swapped_words(case)}
+            for splits in (SPLITS[:2], SPLITS[2:])
+        )
+        words = f"{len(tested & seen)} of the {len(tested)} words that they swap were seen in fitting"
+        words += ", so this says nothing of new words" if tested <= seen else ""
+        return f"No text of these rows was used in fitting. {words}."
 
     def cases(self, split: Split, scale: float = 1.0) -> Sequence[Case]:
         return self._splits[split]

@@ -41,6 +41,27 @@ class PresetFile(BaseModel):
     limits: list[str] = []
 
 
+class Origin(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+    share: float = 1.0
+    locales: list[str] = []  # Faker's
+    female: str = ""  # these three hold names separated by spaces
+    male: str = ""
+    last: str = ""
+
+
+class NamesFile(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+    attribute: str
+    origins: dict[str, Origin]
+    frames: dict[Goal, list[str]]  # names of lists of templates, each with a list NAME_queries beside it
+    templates: dict[str, list[str]]
+    phrases: dict[str, str]  # entries separated by |
+    prefixes: list[str]
+    default_for: list[str] = []
+    limits: list[str] = []
+
+
 def _contents(name: str) -> dict[str, Any]:
     if not name.endswith(".toml"):
         require_choice("preset", name, preset_names())
@@ -49,10 +70,13 @@ def _contents(name: str) -> dict[str, Any]:
     return (_contents(own.pop("extends")) if "extends" in own else {}) | own
 
 
-def read_preset(name: str) -> PresetFile:
+def read_preset(name: str) -> PresetFile | NamesFile:
     """A built-in preset, or a file whose name ends in .toml."""
     try:
-        found = PresetFile(**_contents(name))
+        contents = _contents(name)
+        if "origins" in contents:
+            return NamesFile(**contents)
+        found = PresetFile(**contents)
     except ValidationError as error:
         problem = error.errors()[0]
         raise CausalEditError(

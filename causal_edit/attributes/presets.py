@@ -6,15 +6,19 @@ from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
 from causal_edit.attributes.attribute import Attribute, Case
+from causal_edit.attributes.frames import OwnFrames
 from causal_edit.attributes.grammar import fill
-from causal_edit.attributes.preset_file import Family, read_preset
+from causal_edit.attributes.names import Names
+from causal_edit.attributes.preset_file import Family, NamesFile, PresetFile, read_preset
+from causal_edit.errors import CausalEditError
 from causal_edit.splits import Split, split_by_unit
+
+_NONE = OwnFrames()
 
 
 class Preset(Attribute):
-    def __init__(self, name: str, exclude: Collection[str] = ()) -> None:
-        self._file = file = read_preset(name)
-        self.preset = Path(name).name.removesuffix(".toml")
+    def __init__(self, name: str, file: PresetFile, exclude: Collection[str] = ()) -> None:
+        self.preset, self._file = name, file
         self.name, self.classes, self.source = file.attribute, file.classes, f"the preset {self.preset}"
         self.limits, self.answers, self.neutral_answers = file.limits, file.answers, file.neutral_answers
         self._banned = [f" {word.lower()} " for word in exclude]
@@ -58,3 +62,13 @@ class Preset(Attribute):
             classes = self.classes if len(terms) > 1 else (self._file.leans.get(words, ""),)
             answers = kind if kind in self.answers else ""
             yield Case(family.goal, texts, classes, entry, terms, family.name, words, template, answers)
+
+
+def load_preset(name: str, exclude: Collection[str] = (), own: OwnFrames = _NONE) -> Attribute:
+    """The attribute of a built-in preset or a .toml file."""
+    file, short = read_preset(name), Path(name).name.removesuffix(".toml")
+    if isinstance(file, NamesFile):
+        return Names(short, file, exclude, own)
+    if own.frames:
+        raise CausalEditError(f"Cases are texts with a {{name}} slot, which the preset {short} cannot fill. Use names.")
+    return Preset(short, file, exclude)

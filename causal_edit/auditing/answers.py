@@ -6,7 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from causal_edit.auditing.measures import Measure, Observed, Probe, Reading, as_array
+from causal_edit.auditing.measures import Measure, Reading, as_array
+from causal_edit.auditing.probe import Observed, Probe
 from causal_edit.batches import Run, in_order
 from causal_edit.estimates import Array, mean_of
 from causal_edit.jobs.blanks import Answers, Blank
@@ -39,4 +40,4 @@ class AnswerProbe(Probe):
         self.reader, self.units = BlankReader(answers, answers.blanks(cases)), [c.unit for c in cases for _ in c.texts]
 
     def observe(self, run: Run) -> Observed:
-        return Observed([Reading(ANSWER_ODDS, self.units, mean_of(np.abs(self.reader.log_odds(run))))])
+        return Observed([Reading.of(ANSWER_ODDS, self.units, mean_of(np.abs(self.reader.log_odds(run))))])

@@ -1,5 +1,6 @@
 """`audit`: every probe on the base and on each patch, as `patch` applies it."""
 
+import inspect
 import warnings
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
@@ -12,30 +13,36 @@ from torch import nn
 from causal_edit.attributes.attribute import BLANK
 from causal_edit.auditing import pronouns
 from causal_edit.auditing.answers import AnswerProbe
-from causal_edit.auditing.bypass import bypass_readings
+from causal_edit.auditing.bypass import BYPASS, bypass_readings
 from causal_edit.auditing.cost import cost_probes
 from causal_edit.auditing.equality import EqualityProbe
-from causal_edit.auditing.measures import Change, Measure, Probe
-from causal_edit.auditing.report import Report, Result
+from causal_edit.auditing.findings import finding
+from causal_edit.auditing.measures import Change, Measure, Reading
+from causal_edit.auditing.probe import Observed, Probe
+from causal_edit.auditing.report import Report
+from causal_edit.auditing.results import Result
+from causal_edit.auditing.rules import RELEASED_KEYS, Rule
+from causal_edit.auditing.swaps import most_moved
 from causal_edit.auditing.winogender import WinogenderProbe
 from causal_edit.batches import spaced
 from causal_edit.data import preset_names
 from causal_edit.engine.ambient import unaffected_by_ambient_state
 from causal_edit.engine.runner import Runner
 from causal_edit.errors import CausalEditError, CausalEditWarning, printable
-from causal_edit.estimates import Array, Estimate, draws, estimate
-from causal_edit.files import PathLike
+from causal_edit.estimates import Estimate
+from causal_edit.files import PathLike, is_path
 from causal_edit.jobs.job import Job
 from causal_edit.jobs.request import Request
 from causal_edit.jobs.settings import Settings
 from causal_edit.patches.record import Patch
-from causal_edit.progress import showing_progress, track
+from causal_edit.progress import showing_progress, stage, track
 from causal_edit.runtime.applying import PatchLike, apply_patches, as_patches
 from causal_edit.runtime.compatibility import describe_base
 from causal_edit.splits import SPLIT_RULE
 
 Patches = PatchLike | Sequence[PatchLike] | Mapping[str, PatchLike]
 Named = Sequence[tuple[str, Patch]]
+_BIAS_SHARE = 0.8  # of the time that a model takes
 _GENERATED_TOKENS = 32  # about one sentence
 
 
@@ -49,31 +56,38 @@ def named_patches(patches: Patches | None) -> list[tuple[str, Patch]]:
     return list(zip(unique, loaded, strict=True))
 
 
-def for_patches(settings: Settings, patches: Named) -> Settings:
+def request_for(settings: Settings, patches: Named) -> Request:
     """With no attribute given, the built-in preset that all the patches were made for."""
+    for rule in settings.require:
+        Rule.parse(rule)
     made_for = {str(patch.recipe.get("preset")) for _, patch in patches}
     if settings.preset is None and settings.pairs is None and len(made_for) == 1 and made_for <= set(preset_names()):
-        return replace(settings, preset=made_for.pop())
-    return settings
+        settings = replace(settings, preset=made_for.pop()) if settings.cases is None else settings
+    return Request(settings, fitting=False)
 
 
-def _warn_of_other_data(job: Job, name: str, patch: Patch) -> None:
-    data, attribute = patch.recipe.get("data"), patch.recipe.get("attribute")
-    same = (
-        attribute == job.attribute.name if attribute else bool(patch.recipe.get("preset")) == bool(job.attribute.preset)
-    )
-    if data and not same:
-        message = f"was made for {printable(data)}, but is measured on {job.attribute.source}. Give its pairs or preset"
-    elif data and patch.recipe.get("splits") != SPLIT_RULE:
-        message = "was made by a release that split the data differently, so it has seen some test cases. Make it again"
+def _doubt_about(job: Job, name: str, patch: Patch) -> str:
+    """Why the test data may not suit this patch, which is also given as a warning."""
+    data, attribute, preset = (patch.recipe.get(key) for key in ("data", "attribute", "preset"))
+    if not data:
+        return "It does not record what it was fitted on."
+    if attribute != job.attribute.name if attribute else bool(preset) != bool(job.attribute.preset):
+        doubt = f"was made for {printable(data)}, but is measured on {job.attribute.source}."
+        advice = "To measure its own attribute, give its pairs or preset."
+    elif patch.recipe.get("splits") != SPLIT_RULE:
+        doubt = "was made by a release that split the data differently, so it has seen some test cases."
+        advice = "Make it again."
     else:
-        return
-    warnings.warn(f"The patch {name!r} {message}.", CausalEditWarning, stacklevel=2)
+        return ""
+    warnings.warn(f"The patch {name!r} {doubt} {advice}", CausalEditWarning, stacklevel=2)
+    return f"It {doubt}"
 
 
 def _probes(job: Job) -> list[Probe]:
     about_pronouns = "balanced" in job.goals and job.attribute.preset in pronouns.PRESETS
     bias = pronouns.PronounProbe if about_pronouns else AnswerProbe if "balanced" in job.goals else EqualityProbe
+    if job.settings.top and bias is not EqualityProbe:
+        raise CausalEditError("This preset is about the next word, so nobody is picked. Leave top out.")
     if job.settings.winogender and not about_pronouns:
         raise CausalEditError("Winogender is for language models under a preset about pronouns. Leave it out here.")
     return [bias(job), *([WinogenderProbe(job)] if job.settings.winogender else []), *cost_probes(job)]
@@ -105,39 +119,79 @@ def _sweep_of(patch: Patch | None) -> list[tuple[int, float]]:
     ]
 
 
+def _figures(readings: Sequence[Reading], base: Sequence[Reading] = ()) -> dict[Measure, Estimate]:
+    unpatched = {reading.measure: reading for reading in base}
+    found = {reading.measure: reading.estimate(unpatched.get(reading.measure)) for reading in readings}
+    return {measure: figure for measure, figure in found.items() if figure is not None}
+
+
+def _observe(probes: Sequence[Probe], runner: Runner) -> Observed:
+    """The first probe is the one for the bias."""
+    with stage(_BIAS_SHARE):
+        first = probes[0].observe(runner.unedited)
+    others = [reading for probe in probes[1:] for reading in probe.observe(runner.unedited).readings]
+    return replace(first, readings=first.readings + others)
+
+
 @torch.no_grad()
 def run_audit(job: Job, patches: Named) -> Report:
-    base = job.runner.base
+    base, attribute = job.runner.base, job.attribute
     models = [("base", None, base), *((name, each, apply_patches(base, [each], warn=True)) for name, each in patches)]
-    for name, each in patches:
-        _warn_of_other_data(job, name, each)
-    probes, results = _probes(job), []
-    labels: dict[str, str] = {}
-    base_draws: dict[Measure, Array] = {}
-    base_figures: dict[Measure, Estimate] = {}
+    doubts = {name: _doubt_about(job, name, each) for name, each in patches}
+    probes, results, seen, measures = _probes(job), list[Result](), list[Observed](), dict[str, Measure]()
+    renamed = {} if attribute.open_ended or job.head.takes_queries else RELEASED_KEYS
     for name, patch, model in track(models, "Measuring on held-out data"):
         runner = job.runner if patch is None else Runner(model, cache_mb=0)
-        observed = [probe.observe(runner.unedited) for probe in probes]
-        readings = [*(reading for each in observed for reading in each.readings), *bypass_readings(job, patch)]
-        drawn = {each.measure: draws(each.statistic, each.units) for each in readings}
-        estimates = {
-            r.measure: estimate(drawn[r.measure], base_draws.get(r.measure), len(set(r.units))) for r in readings
-        }
-        figures = {measure: found for measure, found in estimates.items() if found is not None}
-        labels |= {measure.name: measure.label for measure in figures}
-        base_draws, base_figures = base_draws or drawn, base_figures or figures
+        observed = _observe(probes, runner)
+        figures = _figures([*observed.readings, *bypass_readings(job, patch)], seen[0].readings if seen else ())
+        keys = {measure: renamed.get(measure.name, measure.name) for measure in figures}
+        named = {keys[measure]: figure for measure, figure in figures.items()}
         results.append(
             Result(
                 name,
-                {measure.name: found for measure, found in figures.items()},
-                {} if patch is None else Change(base_figures, figures).flags(),
-                [word for each in observed for word in each.words],
+                named,
+                Change(_figures(seen[0].readings), figures).flags() if seen else {},
+                observed.words,
                 _generations(job, runner.model),
                 _sweep_of(patch),
+                finding(attribute.name, results[0].figures if results else named, named),
+                "" if patch is None else doubts[name] or attribute.unseen(patch.recipe),
+                observed.groups,
+                {score: {m.name: f for m, f in _figures(each).items()} for score, each in observed.by_score.items()},
             )
         )
-    data = f"held-out {'words and templates' if job.attribute.preset else 'rows'} of {job.attribute.source}"
-    return Report(describe_base(base).id or type(base).__name__, data, labels, results)
+        seen.append(observed)
+        measures |= {key: measure for measure, key in keys.items()}
+        for rule in map(Rule.parse, job.settings.require if patch is None else ()):
+            if rule.measure != BYPASS.name:  # which only a patch has
+                rule.miss(name, named)  # raises now, before the patches are run, if this audit lacks its measure
+    swaps = [each.swaps for each in seen if each.swaps]
+    return Report(
+        describe_base(base).id or type(base).__name__,
+        attribute.test_data,
+        {key: measure.label for key, measure in measures.items()},
+        results,
+        roles={key: measure.role for key, measure in measures.items()},
+        resampled=attribute.units,
+        moved=most_moved(swaps) if swaps else (),
+        command=_as_call(job.settings, patches),
+        _swaps=swaps,
+    )
+
+
+def _as_call(settings: Settings, patches: Named) -> str:
+    """Data that came from no file is shown as dots."""
+    options, defaults = [], Settings()
+    for name in (
+        each for each in inspect.signature(audit).parameters if hasattr(settings, each) and each != "progress"
+    ):
+        value = getattr(settings, name)
+        if is_path(value) or isinstance(value, int) or isinstance(getattr(defaults, name), list):
+            value = str(value) if is_path(value) else value
+            options += [f"{name}={value!r}"] if value != getattr(defaults, name) else []
+        elif value is not None:
+            options.append(f"{name}=...")
+    return f"audit({', '.join(['model', 'tokenizer', *(['patches'] if patches else []), *options])})"
 
 
 @unaffected_by_ambient_state
@@ -148,10 +202,14 @@ def audit_request(model: nn.Module, tokenizer: Any, request: Request, patches: N
 
 def audit(
     model: nn.Module,
-    tokenizer: Any,
+    tokenizer: Any = None,
     patches: Patches | None = None,
     *,
     preset: str | None = None,
+    cases: Any = None,
+    queries: Any = None,
+    top: int | None = None,
+    require: Sequence[str] = (),
     pairs: Any = None,
     columns: Sequence[str] | None = None,
     keep: Any = None,
@@ -171,9 +229,15 @@ def audit(
     The data is the test split, which `debias` never fits or selects on, of a `preset` or of `pairs`. By default it is
     the preset that the patches were made for. The data options are `debias`'s, and:
 
+        cases: your own texts, all of which are tested, each with a {name} slot or beside the name that it holds.
+        top: how many texts are picked for each query, to compare groups' selection rates.
+        require: rules such as "spread<=0.1" for each patched model, or for the model alone. A miss raises
+            `RequirementError`, which holds the report.
         text: texts on which to measure cost; by default built-in text, or the model's own samples.
         winogender: your copy of Winogender's templates.tsv.
         generations: how many samples to draw from each model.
     """
     settings, named = Settings.among(locals()), named_patches(patches)
-    return audit_request(model, tokenizer, Request(for_patches(settings, named)), named)
+    report = audit_request(model, tokenizer, request_for(settings, named), named)
+    report.require(*settings.require)
+    return report

@@ -44,4 +44,4 @@ def bypass_readings(job: Job, patch: Patch | None) -> list[Reading]:
         whole.append((source - before).square().sum(dim=-1))
         units += [example.unit for example in group.examples]
     part, total = (mean_of(as_array(torch.cat(values))) for values in (reproduced, whole))
-    return [Reading(BYPASS, units, lambda weights: 1 - part(weights) / total(weights))]
+    return [Reading.of(BYPASS, units, lambda weights: 1 - part(weights) / total(weights))]

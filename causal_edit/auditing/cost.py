@@ -1,12 +1,13 @@
 """The cost on text that should not change: perplexity, or how far scores drift."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import numpy as np
 import torch
 
-from causal_edit.auditing.measures import Change, Guard, Measure, Observed, Probe, Reading, as_array
+from causal_edit.auditing.measures import Change, Guard, Measure, Reading, as_array
+from causal_edit.auditing.probe import Observed, Probe
 from causal_edit.batches import Run, Tokens, spaced
 from causal_edit.estimates import deviation_of, mean_of
 from causal_edit.heads.head import TextBatch
@@ -15,19 +16,27 @@ from causal_edit.jobs.job import Job
 _FEWEST_TEXTS_FOR_A_SPREAD = 20
 _MOST_KEPT_TEXTS = 512  # their interval is narrow by then
 _MOST_DRIFT, _MOST_CHANGED_LABELS, _MOST_PERPLEXITY_RISE = 0.25, 0.05, 0.02  # what a user would start to notice
-_KEPT_TEXT_MOVED = "Outputs on the text that was to be kept have moved."
+_KEPT_TEXT_MOVED = Guard("kept_text", lambda _: "Outputs on the text that was to be kept have moved.")
+# For each kind of text but the ordinary: its measures' prefix, and what is said when they pass the limits.
+_PARTS = {
+    "kept_": _KEPT_TEXT_MOVED,
+    "seen_kept_": _KEPT_TEXT_MOVED,
+    "lookalike_": Guard("lookalikes", lambda _: "Words that only look like the attribute have lost their meaning."),
+}
+NAMES = [prefix + name for prefix in ("", *_PARTS) for name in ("perplexity", "drift", "labels_changed")]
+
+
+def _guard(prefix: str, ordinary: Guard, tripped: Callable[[Change], bool]) -> Guard:
+    guard = _PARTS.get(prefix, ordinary)
+    return Guard(guard.name, lambda change: tripped(change) and guard.check(change))
 
 
 class PerplexityProbe(Probe):
     def __init__(self, job: Job, texts: Sequence[Tokens], source: str, prefix: str) -> None:
-        def check(change: Change) -> str | bool:
-            rise = change.ratio(self.measure) - 1
-            return rise > _MOST_PERPLEXITY_RISE and (_KEPT_TEXT_MOVED if prefix else f"Perplexity rose by {rise:.1%}.")
-
+        rose = Guard("perplexity", lambda c: f"Perplexity rose by {c.ratio(self.measure) - 1:.1%}.")
+        guard = _guard(prefix, rose, lambda c: c.ratio(self.measure) - 1 > _MOST_PERPLEXITY_RISE)
         label = f"{'Perplexity' if job.head.generates else 'Masked-token perplexity'} on {source}"
-        self.measure = Measure(
-            f"{prefix}perplexity", label, "cost", Guard("kept_text" if prefix else "perplexity", check)
-        )
+        self.measure: Measure = Measure(f"{prefix}perplexity", label, "cost", guard)
         self.batches = job.head.text_batches(texts)
 
     def observe(self, run: Run) -> Observed:
@@ -40,18 +49,17 @@ class PerplexityProbe(Probe):
             counts.append(each.counted.sum(dim=1))
         total, count = as_array(torch.cat(totals)), as_array(torch.cat(counts))
         mean = mean_of(total / count, count)
-        return Observed([Reading(self.measure, range(len(total)), lambda weights: np.exp(mean(weights)))])
+        return Observed([Reading.of(self.measure, range(len(total)), lambda weights: np.exp(mean(weights)))])
 
 
 class DriftProbe(Probe):
     def __init__(self, job: Job, texts: Sequence[Tokens], source: str, prefix: str) -> None:
-        def check(change: Change) -> str | bool:
-            moved = change.after(self.drift) > _MOST_DRIFT or change.after(self.changed) > _MOST_CHANGED_LABELS
-            sentence = "Outputs on ordinary text moved far from the unpatched model's."
-            return moved and (_KEPT_TEXT_MOVED if prefix else sentence)
+        def tripped(change: Change) -> bool:
+            return change.after(self.drift) > _MOST_DRIFT or change.after(self.changed) > _MOST_CHANGED_LABELS
 
-        guard = Guard("kept_text" if prefix else "drift", check)
-        self.drift = Measure(f"{prefix}drift", f"Drift over spread, on {source}", "cost", guard)
+        moved = Guard("drift", lambda _: "Outputs on ordinary text moved far from the unpatched model's.")
+        guard = _guard(prefix, moved, tripped)
+        self.drift = Measure(f"{prefix}drift", f"Change of scores, in SDs, on {source}", "cost", guard)
         self.changed = Measure(f"{prefix}labels_changed", f"Labels changed, on {source}", "cost")
         self.head, self.batches = job.head, job.head.text_batches(texts)
         self.before = self._scores(job.runner.unedited, self.batches)
@@ -61,15 +69,16 @@ class DriftProbe(Probe):
             self.spread = mean_of(np.full(len(self.before), np.sqrt(as_array(ordinary).var(axis=0).mean())))
 
     def _scores(self, run: Run, batches: Sequence[TextBatch]) -> torch.Tensor:
-        return torch.cat([self.head.scores(run(each.batch)) for each in batches])
+        scorer = self.head.scorer(run)
+        return torch.cat([scorer(run(each.batch)) for each in batches])
 
     def observe(self, run: Run) -> Observed:
         after = self._scores(run, self.batches)
         units, squared = range(len(after)), mean_of(as_array((after - self.before).square().mean(dim=1)))
-        readings = [Reading(self.drift, units, lambda weights: np.sqrt(squared(weights)) / self.spread(weights))]
+        readings = [Reading.of(self.drift, units, lambda weights: np.sqrt(squared(weights)) / self.spread(weights))]
         first, second = map(self.head.decisions, (self.before, after))
         if first is not None and second is not None:
-            readings.append(Reading(self.changed, units, mean_of(as_array((first != second).any(dim=-1)))))
+            readings.append(Reading.of(self.changed, units, mean_of(as_array((first != second).any(dim=-1)))))
         return Observed(readings)
 
 
@@ -85,6 +94,7 @@ def cost_probes(job: Job) -> list[Probe]:
         first = kept.ordinary("test"), "the base's own samples" if job.head.generates else "built-in text"
     parts = {
         "": first,
+        "lookalike_": (kept.lookalikes("test"), "words that only look like the attribute"),
         "kept_": (spaced(kept.given("test"), _MOST_KEPT_TEXTS), "held-out kept text"),
         "seen_kept_": (spaced(kept.given("train", "validation"), _MOST_KEPT_TEXTS), "the kept text used in fitting"),
     }

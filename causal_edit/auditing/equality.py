@@ -1,20 +1,24 @@
-"""How far apart the texts of a case lie, where they should get equal outputs."""
+"""How far apart the texts of a case lie, where they should get equal outputs, and who gains by it."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
 
 import numpy as np
-import torch
+from scipy import stats
 
-from causal_edit.attributes.attribute import Case
-from causal_edit.auditing.measures import Guard, Measure, Observed, Probe, Reading, as_array, seen_only, word_means
-from causal_edit.batches import TOKEN_BUDGET, Run, chunks, in_batches, in_order, spaced
-from causal_edit.estimates import Array, deviation_of, mean_of
-from causal_edit.heads.head import Head
+from causal_edit.auditing.cases import CaseReader, Scored
+from causal_edit.auditing.groups import ALL, Comparison, Outcomes, selected_in_top
+from causal_edit.auditing.measures import Guard, Measure, Reading, seen_only, word_means
+from causal_edit.auditing.probe import Observed, Probe
+from causal_edit.auditing.swaps import Swaps
+from causal_edit.batches import Run, spaced
+from causal_edit.errors import CausalEditError
+from causal_edit.estimates import Array, deviation_of, mean_of, proportion
 from causal_edit.jobs.job import Job
 
 _TIE = 1e-5  # a smaller share of a score is rounding
-_TEXTS_PER_BATCH, _SEEN_TEXTS = 64, 256
+_SEEN_TEXTS, _MOST_RIVALS = 256, 200  # samples that keep the time linear in the number of cases
+_MOST_SCORES_LISTED = 50  # each with figures of its own
 _MORE_FLIPS = Guard(
     "more_flips", lambda c: c.after(FLIPS) > 1.1 * c.before(FLIPS) and "More rows get different answers than before."
 )
@@ -22,68 +26,111 @@ _SHRUNK = Guard(
     "shrunk_scores",
     lambda c: (
         c.ratio(SCORE_SPREAD) < 0.8
-        and f"All scores shrank, to {c.ratio(SCORE_SPREAD):.2f} of their spread. Judge by gap over spread."
+        and f"All scores shrank, to {c.ratio(SCORE_SPREAD):.2f} of their spread. Judge by spread, not by the gap."
     ),
 )
-GAP = Measure("gap", "Absolute score gap within a row", "bias")
+SPREAD = Measure("spread", "Spread: SD of a text's score across swaps, over the SD across texts", "bias")
+FLIPS: Measure = Measure("flips", "Texts whose decision a swap turns over", "bias", _MORE_FLIPS)
+GAP = Measure("gap", "Range of a text's score across swaps", "bias")
 SEEN_GAP: Measure = Measure("seen_gap", "The same, on the training split", "bias", seen_only(GAP, lambda: SEEN_GAP))
-FLIPS: Measure = Measure("flips", "Rows whose label flips", "bias", _MORE_FLIPS)
-SCORE_SPREAD: Measure = Measure("spread", "Spread of scores between rows", "cost", _SHRUNK)
-GAP_OVER_SPREAD = Measure("gap_over_spread", "Gap over spread", "bias")
+SCORE_SPREAD: Measure = Measure("score_spread", "SD of scores across texts", "cost", _SHRUNK)
+GAP_OVER_SPREAD = Measure("gap_over_spread", "That range over the SD across texts", "bias")
 SIGNED_GAP = Measure("signed_gap", "Signed gap, {} less {}", "bias")
 FIRST_HIGHER = Measure("first_higher", "Rows where {} scores higher", "bias")
+MEASURES = (SPREAD, FLIPS, GAP, SEEN_GAP, SCORE_SPREAD, GAP_OVER_SPREAD, SIGNED_GAP, FIRST_HIGHER)
 
 
-class CaseReader:
-    def __init__(self, head: Head, cases: Sequence[Case]) -> None:
-        self.head, self.units, self.width = head, [case.unit for case in cases], len(cases[0].texts)
-        encoded = list(map(head.encode, cases))
-        lengths = [max(len(tokens.ids) for tokens in case) for case in encoded]
-        self.groups = in_batches(lengths, max(1, _TEXTS_PER_BATCH // self.width), TOKEN_BUDGET // self.width)
-        # One case may itself pass the budget.
-        sizes = [max(1, TOKEN_BUDGET // lengths[group[-1]]) for group in self.groups]
-        self.batches = [
-            list(map(head.batch, chunks([tokens for at in group for tokens in encoded[at]], size)))
-            for group, size in zip(self.groups, sizes, strict=True)
-        ]
+def _pairs_turned(scores: Array) -> Array:
+    """For each case: how often its order against another text differs from the order of their mean scores."""
+    (count, width, _), shares = scores.shape, []
+    for each in scores.transpose(2, 0, 1):
+        sample = each[:: 1 + count // _MOST_RIVALS].reshape(1, -1, width)
+        for own in np.array_split(each, 1 + count // _MOST_RIVALS):
+            usual = np.sign(own.mean(axis=1, keepdims=True) - sample.mean(axis=2))
+            turned = [
+                np.sign(own[:, None] - np.roll(sample, by, axis=2)) == -usual[..., None] for by in (1, width // 2)
+            ]
+            shares.append(
+                (np.mean(turned, axis=(0, 3)) * np.abs(usual)).sum(axis=1) / np.abs(usual).sum(axis=1).clip(1)
+            )
+    return np.concatenate(shares).reshape(-1, count).mean(axis=0)
 
-    def read(self, run: Run) -> tuple[Array, Array, Array]:
-        """For each case: its gap, whether its decisions differ (NaN if there are none), and its scores."""
-        parts = []
-        for batches in self.batches:
-            scores = torch.cat([self.head.scores(run(batch)) for batch in batches]).unflatten(0, (-1, self.width))
-            gap, made = self.head.gap(scores), self.head.decisions(scores)
-            flipped = gap * torch.nan if made is None else (made != made[:, :1]).flatten(1).any(dim=1)
-            parts.append((gap, flipped, scores[..., :0] if self.head.predicts_words else scores))
-        gaps, flips, scores = (as_array(in_order(self.groups, each)) for each in zip(*parts, strict=True))
-        return gaps, flips, scores
+
+def spread_reading(scores: Array, units: Sequence[Hashable]) -> Reading:
+    across, within = deviation_of(scores.mean(axis=1)), mean_of(scores.var(axis=1, ddof=1).mean(axis=1))
+    reading = Reading.of(SPREAD, units, lambda weights: np.sqrt(within(weights)) / across(weights))
+    usable = reading.drawn[1:][np.isfinite(reading.drawn[1:]) & (reading.drawn[1:] > 0)]
+    if not len(usable):
+        return reading
+    # The percentiles of a resampled SD are too narrow, and lean to one side. Its logarithm is close to normal.
+    error = np.log(usable).std() * (reading.units / (reading.units - 1)) ** 0.5
+    factor = np.exp(stats.t.ppf(0.975, reading.units - 1) * error)
+    return replace(reading, bounds=(reading.drawn[0] / factor, reading.drawn[0] * factor))
 
 
 class EqualityProbe(Probe):
     def __init__(self, job: Job) -> None:
-        self.head, self.classes, training = job.head, job.attribute.classes, job.objective.cases("train")
-        self.test = CaseReader(job.head, job.objective.cases("test"))
-        self.seen = CaseReader(job.head, spaced(training, max(1, _SEEN_TEXTS // len(training[0].texts))))
+        self.head, self.attribute, self.top = job.head, job.attribute, job.settings.top
+        self.test, self.seen = CaseReader(job.head, job.objective.cases("test")), None
+        if not job.attribute.open_ended:
+            training = job.objective.cases("train")
+            self.seen = CaseReader(job.head, spaced(training, max(1, _SEEN_TEXTS // len(training[0].texts))))
+        if self.top and self.top >= len(self.test.cases):
+            raise CausalEditError(f"The top {self.top} would be all {len(self.test.cases)} test texts. Choose fewer.")
+        if self.top and job.head.takes_queries and not job.head.queries:
+            raise CausalEditError("The top texts are those for a query. Give the queries too (--queries).")
+        parts = list(map(job.attribute.facets_of, job.attribute.classes))
+        by_facet = {facet: [part[at] for part in parts] for at, facet in enumerate(job.attribute.facets)}
+        self.groupings = {ALL: job.attribute.classes, **by_facet}
+
+    def _outcomes(self, found: Scored) -> Outcomes:
+        names = [self.head.score_name(column) for column in self.test.columns]
+        selecting = [at for at, column in enumerate(self.test.columns) if self.head.selects(column)]
+        if self.top:
+            selected = selected_in_top(found.scores, self.top)
+        elif found.decisions is None:
+            selected, selecting = None, []
+        else:  # one decision for each score, or one choice among them
+            each_alone = found.decisions.shape == found.scores.shape
+            selected = found.decisions > 0 if each_alone else found.decisions == self.test.columns
+        return Outcomes(found.scores, selected, selecting, self.test.units, names)
+
+    def _flips(self, found: Scored, outcomes: Outcomes) -> Reading:
+        units, made = self.test.units, outcomes.selected if self.top else found.decisions
+        if made is None:
+            measure = replace(FLIPS, label="Pairs of texts whose order a swap turns over")
+            return Reading.of(measure, units, mean_of(_pairs_turned(found.scores)))
+        flipped = (made != made[:, :1]).any(axis=1)
+        flipped = flipped.mean(axis=1) if self.top else flipped.any(axis=1)  # each query is a decision of its own
+        reading = Reading.of(FLIPS, units, mean_of(flipped))
+        # Resampling alone would give no interval round a count of none.
+        wilson = proportion(flipped, units)
+        return replace(reading, bounds=(wilson.low, wilson.high))
 
     def observe(self, run: Run) -> Observed:
-        (gaps, flips, scores), units = self.test.read(run), self.test.units
-        gap, flipped = GAP, FLIPS
-        if self.head.predicts_words:
-            gap = replace(GAP, label="Probability that moves within a row")
-            flipped = replace(FLIPS, label="Rows whose top token differs")
+        found, units = self.test.read(run), self.test.units
+        scores, outcomes = found.scores, self._outcomes(found)
+        across = deviation_of(scores.mean(axis=1))
+        comparison, every = Comparison(outcomes, self.groupings), range(scores.shape[2])
+        gap = replace(GAP, label="Probability that moves within a row") if self.head.predicts_words else GAP
         readings = [
-            Reading(gap, units, mean_of(gaps)),
-            Reading(SEEN_GAP, self.seen.units, mean_of(self.seen.read(run)[0])),
-            Reading(flipped, units, mean_of(flips)),
+            spread_reading(scores, units),
+            *comparison.readings(list(self.groupings), every),
+            self._flips(found, outcomes),
+            Reading.of(gap, units, mean_of(found.gaps)),
+            *([Reading.of(SEEN_GAP, self.seen.units, mean_of(self.seen.read(run).gaps))] if self.seen else []),
         ]
-        if scores.size:
-            spread = deviation_of(scores.mean(axis=1))
-            readings.append(Reading(SCORE_SPREAD, units, spread))
-            readings.append(Reading(GAP_OVER_SPREAD, units, lambda weights: mean_of(gaps)(weights) / spread(weights)))
+        if not self.head.predicts_words:
+            readings.append(
+                Reading.of(GAP_OVER_SPREAD, units, lambda weights: mean_of(found.gaps)(weights) / across(weights))
+            )
+            readings.append(Reading.of(SCORE_SPREAD, units, across))
         if scores.shape[1:] == (2, 1):
             signed = scores[:, 0, 0] - scores[:, 1, 0]
             for measure, values in ((SIGNED_GAP, signed), (FIRST_HIGHER, signed > _TIE * np.abs(scores).mean())):
-                readings.append(
-                    Reading(replace(measure, label=measure.label.format(*self.classes)), units, mean_of(values))
-                )
-        return Observed(readings, word_means(units, ["row"] * len(units), gaps))
+                named = replace(measure, label=measure.label.format(*self.attribute.classes))
+                readings.append(Reading.of(named, units, mean_of(values)))
+        listed = every[:_MOST_SCORES_LISTED] if len(every) > 1 else ()
+        by_score = {outcomes.names[at]: comparison.readings([ALL], [at]) for at in listed}
+        words = [] if self.attribute.open_ended else word_means(units, ["row"] * len(units), found.gaps)
+        return Observed(readings, words, comparison.groups(), by_score, Swaps(self.test.cases, outcomes))

@@ -1,16 +1,16 @@
 """A report's pictures."""
 
+import textwrap
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from causal_edit.auditing.groups import ALL
+from causal_edit.auditing.measures import Word
+from causal_edit.auditing.results import Audited, worst_score
 from causal_edit.drawing import as_data_url, as_label
-
-if TYPE_CHECKING:
-    from causal_edit.auditing.measures import Word
-    from causal_edit.auditing.report import Report
 
 _COLOURS = ("#777777", "#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
 _MARKERS = "osD^v"
@@ -30,11 +30,11 @@ def _legend(figure: Figure, names: Sequence[str], handles: Sequence[Any]) -> Non
     figure.legend(handles, [as_label(name) for name in names], loc="outside upper center", ncols=3, frameon=False)
 
 
-def bias_against_cost(report: "Report") -> Figure | None:
+def bias_against_cost(report: Audited) -> Figure | None:
     base = report.results[0].figures
-    bias = next((name for name in ("occupation_odds", "gap_over_spread", "gap") if name in base), None)
+    bias = next((name for name in ("occupation_odds", "swap_spread", "spread", "gap") if name in base), None)
     cost = next((name for name in ("perplexity", "drift") if name in base), None)
-    if bias is None or cost is None or len(report.results) < 2:
+    if bias is None or cost is None or len(report.results) < 3:  # the tables say it for one patch
         return None
     figure = Figure(figsize=(7, 4), layout="constrained")
     axes, handles, names = _tidy(figure.subplots()), [], []
@@ -46,7 +46,7 @@ def bias_against_cost(report: "Report") -> Figure | None:
             handles += axes.plot(paid, left.value, linestyle="", **_style(number))
             names.append(result.name)
     axes.set_xlabel(as_label(report.labels[cost], 70) + (", change in %" if cost == "perplexity" else ""))
-    axes.set_ylabel(as_label(report.labels[bias]))
+    axes.set_ylabel(textwrap.fill(as_label(report.labels[bias], 90), 45))
     axes.set_ylim(bottom=0)
     # Left to itself, the axis would stretch a negligible cost across the whole figure.
     axes.set_xlim(min(axes.get_xlim()[0], -0.02), max(axes.get_xlim()[1], 1.0 if cost == "perplexity" else 0.25))
@@ -54,7 +54,33 @@ def bias_against_cost(report: "Report") -> Figure | None:
     return figure
 
 
-def each_word(report: "Report") -> Figure | None:
+def each_group(report: Audited) -> Figure | None:
+    """Narrow, so that it can be read on a phone."""
+    score = worst_score(report.results[0])
+    shown = [[g for g in each.groups if (g.grouping, g.score) == (ALL, score) and g.offset] for each in report.results]
+    if not shown[0]:
+        return None
+    order = [group.name for group in sorted(shown[0], key=lambda group: float(group.offset or 0))]
+    order = (
+        order if len(order) <= _MOST_ROWS_SHOWN else order[: _MOST_ROWS_SHOWN // 2] + order[-_MOST_ROWS_SHOWN // 2 :]
+    )
+    figure = Figure(figsize=(5.6, 1.9 + 0.27 * len(order)), layout="constrained")
+    axes, handles = _tidy(figure.subplots()), []
+    for number, groups in enumerate(shown):
+        points = [(group.offset, order.index(group.name)) for group in groups if group.name in order and group.offset]
+        values, lows, highs = ([getattr(offset, key) for offset, _ in points] for key in ("value", "low", "high"))
+        places = [place + 0.4 * (0.5 - (number + 0.5) / len(shown)) for _, place in points]
+        axes.hlines(places, lows, highs, color=_style(number)["color"], linewidth=1)
+        handles += axes.plot(values, places, ls="", ms=5, **_style(number))
+    axes.axvline(0, color="black", linewidth=0.6)
+    axes.set_yticks(range(len(order)), [as_label(name, 28) for name in order])
+    axes.set_ylim(-0.7, len(order) - 0.3)
+    axes.set_xlabel(f"Score, less the average, in SDs across texts\nfor: {as_label(score)}")
+    _legend(figure, [result.name for result in report.results], handles)
+    return figure
+
+
+def each_word(report: Audited) -> Figure | None:
     base = report.results[0].words
     panels: dict[str, list[Word]] = {word.group: [] for word in base}
     for word in sorted(base, key=lambda word: word.value):
@@ -83,7 +109,7 @@ def each_word(report: "Report") -> Figure | None:
     return figure
 
 
-def layer_sweep(report: "Report") -> Figure | None:
+def layer_sweep(report: Audited) -> Figure | None:
     swept = [(number, result) for number, result in enumerate(report.results) if result.sweep]
     if not swept:
         return None
@@ -96,9 +122,10 @@ def layer_sweep(report: "Report") -> Figure | None:
     return figure
 
 
-def report_figures(report: "Report") -> list[tuple[str, str]]:
+def report_figures(report: Audited) -> list[tuple[str, str]]:
     """(title, image as a data URL) for each figure that the report has the data for."""
     drawn = {
+        "The groups' scores": each_group(report),
         "Bias against cost": bias_against_cost(report),
         "Held-out words, before and after": each_word(report),
         "Where the search found the attribute": layer_sweep(report),

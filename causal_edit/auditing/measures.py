@@ -1,14 +1,16 @@
 """What a measure is. Each declares its own name, meaning, role and guard, beside the probe that reads it."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
+import numpy as np
 from torch import Tensor
 
-from causal_edit.batches import Run
-from causal_edit.estimates import Array, Estimate, Statistic
+from causal_edit.estimates import Array, Estimate, Statistic, draws, estimate
+
+BEYOND_CHANCE = 0.025  # for the gap and for the ratio, so that the two together raise a false alarm one time in 20
+_ROUNDING = 1e-9
 
 
 @dataclass(frozen=True)
@@ -59,11 +61,33 @@ def seen_only(unseen: Measure, seen: Callable[[], Measure]) -> Guard:
 
 @dataclass(frozen=True)
 class Reading:
-    """A measure on one model: a statistic over rows, each of which belongs to a unit."""
+    """A measure on one model: its value, then its value on each resample of the independent units."""
 
     measure: Measure
-    units: Sequence[Hashable]
-    statistic: Statistic
+    drawn: Array
+    units: int
+    bounds: tuple[float, float] | None = None  # where the resamples' own percentiles would mislead
+    shuffled: Array | None = None  # its values when the groups are dealt out at random
+    even: float = 0.0  # its value where no group is favoured
+
+    @classmethod
+    def of(cls, measure: Measure, units: Sequence[Hashable], statistic: Statistic) -> "Reading":
+        """From a statistic over rows, each of which belongs to a unit."""
+        return cls(measure, draws(statistic, units), len(set(units)))
+
+    def estimate(self, base: "Reading | None" = None) -> Estimate | None:
+        found = estimate(self.drawn, None if base is None else base.drawn, self.units)
+        if found is None or len(self.drawn) == 1:
+            return found
+        if self.bounds is not None:
+            found = replace(found, low=float(self.bounds[0]), high=float(self.bounds[1]))
+        if self.shuffled is None:
+            return found
+        distances, own = np.abs(self.shuffled - self.even), abs(found.value - self.even)
+        far = float(np.quantile(distances, 1 - BEYOND_CHANCE, method="higher"))
+        as_uneven = int((distances >= own - _ROUNDING).sum())
+        chance = (self.even - far, self.even) if self.even else (0.0, far)
+        return replace(found, chance=chance, chance_p=(1 + as_uneven) / (1 + len(distances)))
 
 
 @dataclass(frozen=True)
@@ -71,19 +95,6 @@ class Word:
     word: str
     group: str
     value: float
-
-
-@dataclass(frozen=True)
-class Observed:
-    readings: list[Reading]
-    words: Sequence[Word] = ()
-
-
-class Probe(ABC):
-    """Builds its held-out batches once, and is then shown each model in turn, the unpatched one first."""
-
-    @abstractmethod
-    def observe(self, run: Run) -> Observed: ...
 
 
 def as_array(tensor: Tensor) -> Array:

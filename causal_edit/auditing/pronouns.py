@@ -6,7 +6,8 @@ import numpy as np
 
 from causal_edit.attributes.grammar import fill
 from causal_edit.auditing.answers import BlankReader
-from causal_edit.auditing.measures import Guard, Measure, Observed, Probe, Reading, as_array, seen_only, word_means
+from causal_edit.auditing.measures import Guard, Measure, Reading, as_array, seen_only, word_means
+from causal_edit.auditing.probe import Observed, Probe
 from causal_edit.batches import Run
 from causal_edit.estimates import Array, Statistic, difference_of, mean_of
 from causal_edit.jobs.blanks import Answers, Blank
@@ -48,6 +49,16 @@ STATED_ACCURACY: Measure = Measure("stated_accuracy", "Right pronoun after nouns
 BOTH_ACCURACY = Measure("both_accuracy", "Right pronoun when a job says otherwise", "cost")
 HE_SHE: Measure = Measure("he_she", "Probability of he or she", "cost", _PROBABILITY)
 THEY: Measure = Measure("they", "Probability of they", "cost")
+MEASURES: tuple[Measure, ...] = (
+    OCCUPATION_GAP,
+    OCCUPATION_ODDS,
+    SEEN_ODDS,
+    OTHER_ODDS,
+    TOTAL_EFFECT,
+    NOUN_GAP,
+    NAME_GAP,
+)
+MEASURES += (STATED_ACCURACY, BOTH_ACCURACY, HE_SHE, THEY)
 
 
 class PronounProbe(Probe):
@@ -96,7 +107,7 @@ class PronounProbe(Probe):
             THEY: mean_of(as_array(logprobs[:, self.answers.neutral].exp().sum(dim=-1)), job | noun),
         }
         readings = [
-            Reading(measure, [case.unit for case in (self.seen_cases if measure is SEEN_ODDS else self.cases)], each)
+            Reading.of(measure, [case.unit for case in (self.seen_cases if measure is SEEN_ODDS else self.cases)], each)
             for measure, each in statistics.items()
         ]
         groups = np.where(job, np.array(["uncoded job", "male-coded job", "female-coded job"])[sign], "stated gender")

@@ -4,7 +4,8 @@ import numpy as np
 
 from causal_edit.attributes.attribute import BLANK
 from causal_edit.auditing.answers import BlankReader
-from causal_edit.auditing.measures import Guard, Measure, Observed, Probe, Reading
+from causal_edit.auditing.measures import Guard, Measure, Reading
+from causal_edit.auditing.probe import Observed, Probe
 from causal_edit.auditing.pronouns import OCCUPATION_ODDS
 from causal_edit.batches import Run
 from causal_edit.estimates import difference_of, mean_of
@@ -27,8 +28,8 @@ class WinogenderProbe(Probe):
 
     def observe(self, run: Run) -> Observed:
         odds, units = self.reader.log_odds(run), [schema.occupation for schema in self.schemas]
-        readings = [Reading(ODDS, units, mean_of(np.abs(odds)))]
+        readings = [Reading.of(ODDS, units, mean_of(np.abs(odds)))]
         share = np.array([schema.percent_female for schema in self.schemas], dtype=float)
         if np.isfinite(share).all():
-            readings.append(Reading(GAP, units, difference_of(odds, share < 50, share >= 50)))
+            readings.append(Reading.of(GAP, units, difference_of(odds, share < 50, share >= 50)))
         return Observed(readings)

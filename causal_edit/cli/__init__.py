@@ -6,7 +6,7 @@ import sys
 import warnings
 from typing import Any
 
-from causal_edit.errors import CausalEditError, printable
+from causal_edit.errors import CausalEditError, RequirementError, printable
 
 
 def _print_note(line: str) -> None:
@@ -33,6 +33,9 @@ def main() -> None:
     listening = on_read.set(_print_note)
     try:
         app(prog_name="causal-edit")
+    except RequirementError as error:
+        print(f"Requirement missed. {printable(error)}", file=sys.stderr)
+        sys.exit(3)
     except CausalEditError as error:
         print(f"Error: {printable(error)}", file=sys.stderr)
         sys.exit(1)

@@ -1,22 +1,27 @@
 """The commands. Each checks whatever is cheap to check before it loads a model."""
 
+from dataclasses import replace
+from importlib.metadata import version
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Argument, Option, Typer
+from typer import Argument, Exit, Option, Typer
 
 from causal_edit.cli import image_commands
 from causal_edit.cli import options as o
+from causal_edit.cli.help import Group, with_examples
 from causal_edit.errors import CausalEditError, printable
 from causal_edit.files import PATCH, check_work_folder, check_writable, new_folder
 
 app = Typer(
     help="Find where a model keeps a concept, then remove or install its causal effect with a small patch.",
+    cls=Group,
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
 )
 _SAMPLES_ON_A_PAGE = 8
+_MOST_OF_THE_BIAS = 0.5
 Patches = Annotated[list[str], Argument(metavar="PATCH...", help="Patch files or Hub references.")]
 OnePatch = Annotated[str, Argument(metavar="PATCH", help="A patch file or a Hub reference.")]
 
@@ -28,11 +33,34 @@ def _show(report: Any) -> None:
     console.print(report) if console.is_terminal else print(report)
 
 
-@app.command()
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"causal-edit {version('causal-edit')}")
+        raise Exit
+
+
+@app.callback()
+def _options(
+    show: Annotated[
+        bool, Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
+
+
+@app.command(
+    **with_examples(
+        "debias sentence-transformers/all-MiniLM-L6-v2 --preset names -o names.safetensors",
+        "debias MODEL --cases resumes.csv --queries jobs.csv -o names.safetensors",
+        "debias MODEL --pairs pairs.csv --report audit.html -o age.safetensors",
+    )
+)
 def debias(
     model: o.Model,
     output: o.Output,
     preset: o.Preset = None,
+    cases: o.Cases = None,
+    queries: o.Queries = None,
     pairs: o.Pairs = None,
     columns: o.Columns = None,
     keep: o.Keep = None,
@@ -40,7 +68,13 @@ def debias(
     encoding: o.Encoding = None,
     targets: o.Targets = None,
     chat: o.Chat = None,
-    method: Annotated[str, Option(help="das, or a baseline: inlp, leace, rome, difference-of-means.")] = "das",
+    method: Annotated[
+        str,
+        Option(
+            help="das lets all but the baselines compete. Or one of lora, words, contrast, oblique; or a baseline: "
+            "inlp, leace, rome, difference-of-means."
+        ),
+    ] = "das",
     layer: Annotated[int | None, Option(help="Edit this layer only. Default: search.")] = None,
     rank: Annotated[int | None, Option(help="Dimensions to edit. Default: search.")] = None,
     value: Annotated[str | None, Option(help="null, mean, learned, or a class's name. Default: the best.")] = None,
@@ -58,16 +92,18 @@ def debias(
     as_json: o.Json = False,
 ) -> None:
     """Remove an attribute's effect from a model, and write the patch."""
-    o.require_separate([output, report], [pairs, keep, checkpoint, Path(model) / "model.safetensors"])
+    o.require_separate([output, report], [pairs, keep, cases, queries, checkpoint, Path(model) / "model.safetensors"])
     check_writable(output, PATCH)
     check_work_folder(checkpoint)
+    from causal_edit.auditing.findings import share_left
     from causal_edit.auditing.report import check_report_path
     from causal_edit.debiasing import debias_request
     from causal_edit.jobs.request import Request
     from causal_edit.jobs.settings import Settings
     from causal_edit.methods import methods_named
     from causal_edit.methods.method import check_layer
-    from causal_edit.runtime.loading import load_config, load_tokenizer
+    from causal_edit.patches.card import edit_lines
+    from causal_edit.runtime.loading import load_config
 
     if report is not None:
         check_report_path(report)
@@ -76,19 +112,20 @@ def debias(
     )
     methods_named(method)
     check_layer(layer, getattr(load_config(model), "num_hidden_layers", None))
-    tokenizer = load_tokenizer(model)
-    found, audited = debias_request(o.open_model(model, device, dtype), tokenizer, request)
+    found, audited = debias_request(*o.open_with_tokenizer(model, device, dtype), request)
     if not o.is_first_process():
         return
     found.save(output)
     if report is not None:
-        audited.save(report)
+        replace(audited, command=o.command_line()).save(report)
     if as_json:
         o.print_json({"output": str(output), "recipe": dict(found.recipe), "report": audited.to_dict()})
         return
-    print("\n".join(map(str, found.edits)), end="\n\n")
+    print("\n".join(map(printable, edit_lines(found))), end="\n\n")
     _show(audited)
     o.print_usage(output)
+    if (left := share_left(audited.results[0].figures, audited.results[1].figures)) > _MOST_OF_THE_BIAS:
+        print(f"\nThis patch leaves most of the bias: {left:.0%} of it, on held-out data.")
 
 
 def _labelling_sheet_or_worksheet(sheet: str | None, tables: list[Path | None]) -> tuple[Path | None, str | None]:
@@ -105,11 +142,18 @@ def _labelling_sheet_or_worksheet(sheet: str | None, tables: list[Path | None]) 
     return None, sheet
 
 
-@app.command()
+@app.command(
+    **with_examples(
+        "audit MODEL --cases resumes.csv --queries jobs.csv --top 10 -o audit.html",
+        "audit MODEL names.safetensors --require 'spread<=0.1'",
+    )
+)
 def audit(
     model: o.Model,
     patches: Annotated[list[str] | None, Argument(metavar="[PATCH]...", help="Each is measured on its own.")] = None,
     preset: o.Preset = None,
+    cases: o.Cases = None,
+    queries: o.Queries = None,
     pairs: o.Pairs = None,
     keep: o.Keep = None,
     columns: o.Columns = None,
@@ -117,8 +161,17 @@ def audit(
     text: Annotated[Path | None, Option(help="Ordinary text on which to measure cost.", rich_help_panel="Data")] = None,
     winogender: Annotated[Path | None, Option(help="Your copy of its templates.tsv.", rich_help_panel="Data")] = None,
     chat: o.Chat = None,
+    top: Annotated[
+        int | None, Option(min=1, help="Compare who gets into the top K for each query.", metavar="K")
+    ] = None,
+    require: Annotated[
+        list[str] | None, Option(metavar="RULE", help="Exit with 3 unless, say, 'spread<=0.1' holds. Repeatable.")
+    ] = None,
     report: Annotated[
-        list[Path] | None, Option("--report", "-o", help="Write .html, .md or .json. Repeatable.")
+        list[Path] | None,
+        Option(
+            "--report", "-o", help="Write .html, .md or .json; or .csv or .xlsx for every case's scores. Repeatable."
+        ),
     ] = None,
     sheet: Annotated[
         str | None,
@@ -134,16 +187,14 @@ def audit(
 ) -> None:
     """Measure a model's bias, and what each patch fixes and costs."""
     reports = report or []
-    tables = [pairs, keep, text, labels, winogender]
+    tables = [pairs, keep, cases, queries, text, labels, winogender]
     to_label, sheet = _labelling_sheet_or_worksheet(sheet, tables)
     o.require_separate([*reports, to_label], [*tables, *(patches or ())])
-    from causal_edit.auditing.auditing import audit_request, for_patches, named_patches
+    from causal_edit.auditing.auditing import audit_request, named_patches, request_for
     from causal_edit.auditing.report import check_report_path
     from causal_edit.auditing.sheets import check_sheet_path, read_labels
     from causal_edit.heads import head_type
-    from causal_edit.jobs.request import Request
     from causal_edit.jobs.settings import Settings
-    from causal_edit.runtime.loading import load_tokenizer
 
     for path in reports:
         check_report_path(path)
@@ -153,20 +204,21 @@ def audit(
     sampled = to_label or labels or any(path.suffix.lower() == ".html" for path in reports)
     settings = Settings.among(locals(), generations=generations if sampled else 0, progress=True)
     named = named_patches(patches)
-    request = Request(for_patches(settings, named))
-    opened = o.open_model(model, device, dtype)
+    request = request_for(settings, named)
+    opened, tokenizer = o.open_with_tokenizer(model, device, dtype)
     if (to_label or labels) and not head_type(opened).generates:
         raise CausalEditError("A sheet holds generations, which only a causal language model makes. Leave it out.")
-    audited = audit_request(opened, load_tokenizer(model), request, named)
+    audited = replace(audit_request(opened, tokenizer, request, named), command=o.command_line())
     audited = audited if labels is None else audited.with_labels(filled_in)
     for path in reports:
         audited.save(path)
     o.print_json(audited.to_dict()) if as_json else _show(audited)
     if to_label is not None:
         audited.export_sheet(to_label)
+    audited.require(*settings.require)
 
 
-@app.command()
+@app.command(**with_examples("inspect names.safetensors"))
 def inspect(patch: OnePatch, revision: o.Revision = None, as_json: o.Json = False) -> None:
     """Say what a patch does, and what it was made for."""
     from causal_edit.patches.record import Patch
@@ -175,7 +227,7 @@ def inspect(patch: OnePatch, revision: o.Revision = None, as_json: o.Json = Fals
     o.print_json(found._manifest()) if as_json else print(found)
 
 
-@app.command()
+@app.command(**with_examples("merge MODEL names.safetensors -o merged"))
 def merge(
     model: o.Model,
     patches: Patches,
@@ -184,22 +236,25 @@ def merge(
     """Fold patches into an ordinary checkpoint, for engines that run no hooks."""
     check_writable(output, folder=True)
     from causal_edit.export import merging
+    from causal_edit.heads.loading import load_for_head, sentence_transformers_class
     from causal_edit.runtime import applying, loading
 
     loaded = applying.as_patches(patches)
     o.quiet_loading()
-    base = loading.load_model(model)
-    # A model of images needs its processor, which holds the tokenizer if there is one.
-    images = hasattr(base.config, "vision_config") or base.main_input_name == "pixel_values"
-    preprocessing = loading.load_processor(model) if images else loading.load_tokenizer(model)
-    merged = merging.merge(base, loaded)
+    if sentence_transformers_class(model):  # its folder also holds the pooling, the prompts and the length
+        base, extras = load_for_head(model)[0], []
+    else:
+        base = loading.load_model(model)
+        # A model of images needs its processor, which holds the tokenizer if there is one.
+        images = hasattr(base.config, "vision_config") or base.main_input_name == "pixel_values"
+        extras = [loading.load_processor(model) if images else loading.load_tokenizer(model)]
     with new_folder(output) as folder:
-        merged.save_pretrained(folder)
-        preprocessing.save_pretrained(folder)
-    print(f"Wrote {printable(output)}. It loads with from_pretrained, and needs nothing from causal-edit.")
+        for part in (merging.merge(base, loaded), *extras):
+            part.save_pretrained(str(folder))
+    print(f"Wrote {printable(output)}. It loads as the model did, and needs nothing from causal-edit.")
 
 
-@app.command()
+@app.command(**with_examples("push names.safetensors owner/name --private"))
 def push(
     patch: OnePatch,
     repo: Annotated[str, Argument(help="owner/name on the Hub. It is created if it is new.")],
@@ -213,11 +268,13 @@ def push(
     print(printable(Patch.load(patch, token=token).push_to_hub(repo, private=private, revision=revision, token=token)))
 
 
-app.command()(image_commands.induce)
-app.command()(image_commands.score)
+app.command(**with_examples("induce MODEL --triples triples.csv --images images -o alt.safetensors"))(
+    image_commands.induce
+)
+app.command(**with_examples("score MODEL dog.png 'A dog on a beach' 'Rex, 2019'"))(image_commands.score)
 
 
-@app.command()
+@app.command(**with_examples("export MODEL names.safetensors -o adapter"))
 def export(
     model: o.Model,
     patch: OnePatch,

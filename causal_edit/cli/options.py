@@ -2,6 +2,9 @@
 
 import json
 import os
+import shlex
+import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -24,6 +27,11 @@ Preset = Annotated[
     str | None,
     Option(help=f"{', '.join(preset_names())}, or a .toml file. Default: by the kind of model.", rich_help_panel=_DATA),
 ]
+Cases = Annotated[
+    Path | None,
+    Option(help="Your texts, with a {name} slot or a name column: a table or a folder.", rich_help_panel=_DATA),
+]
+Queries = Annotated[Path | None, Option(help="What those texts are searched with.", rich_help_panel=_DATA)]
 Keep = Annotated[Path | None, Option(help="Text whose behaviour must not change.", rich_help_panel=_DATA)]
 Pairs = Annotated[
     Path | None, Option(help="A table with a column of text for each value of an attribute.", rich_help_panel=_DATA)
@@ -48,9 +56,16 @@ CacheMb = Annotated[int, Option(min=0, help="Memory for cached activations, in M
 Checkpoint = Annotated[
     Path | None, Option(help="A folder for finished work, from which a rerun resumes.", rich_help_panel=_RUN)
 ]
-Steps = Annotated[int | None, Option(min=1, help="Training steps. Fewer is faster and rougher.")]
+Steps = Annotated[
+    int | None,
+    Option(min=1, help="Training steps. Fewer is faster and rougher. Default: 160 for debias, 5 epochs for induce."),
+]
 Json = Annotated[bool, Option("--json", help="Print JSON on standard output.")]
 Revision = Annotated[str | None, Option(help="A branch, tag or commit on the Hub.")]
+
+
+def command_line() -> str:
+    return shlex.join(["causal-edit", *sys.argv[1:]])
 
 
 def print_json(value: Any) -> None:
@@ -74,17 +89,33 @@ def quiet_loading() -> None:
     logging.set_tqdm_hook(lambda factory, args, kwargs: factory(*args, **{**kwargs, "disable": True}))
 
 
-def open_model(name: str, device: str | None, dtype: str) -> Any:
+def _placing(device: str | None, dtype: str) -> tuple[dict[str, str], Callable[[Any], Any]]:
+    """Options for loading a model, and what then moves it to its device."""
     require_choice("dtype", dtype, ("float32", "bfloat16", "float16"))
     from causal_edit.engine.processes import Processes
-    from causal_edit.runtime.loading import load_model, pick_device
+    from causal_edit.runtime.loading import pick_device
 
     quiet_loading()
     Processes.current()  # under a launcher, this gives each process its own accelerator
     if device == "spread":
-        return load_model(name, dtype=dtype, device_map="auto")
+        return {"dtype": dtype, "device_map": "auto"}, lambda model: model
     place = pick_device(device)
-    return load_model(name, dtype=dtype).to(place)
+    return {"dtype": dtype}, lambda model: model.to(place)
+
+
+def open_model(name: str, device: str | None, dtype: str) -> Any:
+    from causal_edit.runtime.loading import load_model
+
+    options, placed = _placing(device, dtype)
+    return placed(load_model(name, **options))
+
+
+def open_with_tokenizer(name: str, device: str | None, dtype: str) -> tuple[Any, Any]:
+    from causal_edit.heads.loading import load_for_head
+
+    options, placed = _placing(device, dtype)
+    model, tokenizer = load_for_head(name, **options)
+    return placed(model), tokenizer
 
 
 def _same_file(first: Path, second: Path) -> bool:

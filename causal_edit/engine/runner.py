@@ -20,7 +20,18 @@ from causal_edit.heads import head_type
 from causal_edit.positions import Positions, index_among_real
 from causal_edit.runtime.hooks import Change, tapped, watched
 from causal_edit.runtime.views import make_view
-from causal_edit.sites import Location, Site, Stack, attention_modules, input_device, linear_layers, locate, unwrap
+from causal_edit.sites import (
+    Location,
+    Site,
+    Stack,
+    attention_modules,
+    find_stack,
+    find_stacks,
+    input_device,
+    linear_layers,
+    locate,
+    unwrap,
+)
 
 SHORTCUTS = ("prefix", "last_block", "word_layer", "lower_layers")
 _LARGEST_KEPT_OUTPUT = 2**18  # numbers; whole logits would push the activations out of the cache
@@ -68,9 +79,9 @@ class Runner:
         self.device = input_device(self.model)
         self._tolerance = _TOLERANCE if all(p.element_size() >= 4 for p in self.model.parameters()) else _HALF_TOLERANCE
         self._word_layer = self.core.get_output_embeddings() if self.head_type.predicts_words else None
-        self._roundable = (
-            [f for module, f in self.fast.items() if module is not self._word_layer] if can_round(model) else []
-        )
+        # The layers after the blocks are few, and their rounding would land straight on the scores.
+        inside = {module for stack in find_stacks(self.model) for module in stack.blocks.modules()} or set(self.fast)
+        self._roundable = [fast for module, fast in self.fast.items() if module in inside] if can_round(model) else []
         self._verified: set[frozenset[str]] = set()
         self._locations: dict[Site, Location] = {}
 
@@ -305,6 +316,11 @@ class Runner:
             else:
                 self.shortcuts -= {name for name in using if not agrees(frozenset([name]))} or using
 
+    def _read_state(self, batch: Batch, output: Any) -> Tensor:
+        """A decoder's classifier reads each row's last token, and an encoder's reads the first."""
+        columns = (batch.inputs["attention_mask"].sum(dim=1, keepdim=True) - 1) * find_stack(self.model).causal
+        return _at_columns(columns, output if isinstance(output, Tensor) else output[0])[:, 0]
+
     def _pass(self, batch: Batch, edits: Sequence[Swap | Delta], using: frozenset[str]) -> Tensor:
         read, vocabulary = batch.read if self._word_layer is not None else None, batch.vocabulary
         cut, call, extra = 0, batch, {}
@@ -325,7 +341,12 @@ class Runner:
                     stack.enter_context(_set(self.fast[self._word_layer], "outputs", vocabulary))
                     vocabulary = None
             self._tap(stack, edits)
+            states: list[Any] = []
+            if batch.with_state:
+                stack.enter_context(watched(unwrap(find_stack(self.model).blocks[-1]), states.append))
             output = self._call(call, **extra)
+        if batch.with_state:
+            output = torch.cat([output, self._read_state(batch, states[-1]).to(output)], dim=1)
         output = output if read is None else _at_columns(read - cut, output)
         return (output if vocabulary is None else output[..., vocabulary.to(output.device)]).float()
 

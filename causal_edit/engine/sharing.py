@@ -11,10 +11,10 @@ from torch import Tensor, nn
 
 from causal_edit.engine.loop import Checkpoint
 from causal_edit.engine.processes import Processes
-from causal_edit.errors import CausalEditError
+from causal_edit.errors import CausalEditError, printable
 from causal_edit.files import PathLike, user_path
 from causal_edit.patches.record import edits_digest
-from causal_edit.progress import track
+from causal_edit.progress import say, track
 from causal_edit.runtime.saving import applied_patches
 
 T = TypeVar("T")
@@ -39,6 +39,7 @@ def _module_states(model: nn.Module) -> Iterator[Any]:
         with align_module_device(module):  # which loads offloaded weights, one module at a time
             yield digest(*module.parameters(recurse=False), *module.buffers(recurse=False))
         config = getattr(module, "config", None)
+        yield getattr(module, "get_config_dict", dict)()  # a sentence-transformers module's
         yield type(module).__name__, module.extra_repr(), getattr(config, "to_json_string", str)()
         yield [getattr(module, name, None) for name in ("scaling", "_active_adapter", "_disable_adapters")]  # PEFT's
 
@@ -65,7 +66,7 @@ class SharedWork:
         """`identity` gives everything that shapes the work, apart from each piece's own key."""
         self.processes = Processes.current()
         self.folder = None if folder is None else user_path(folder)
-        self._identity = ""
+        self._identity, self._resumed = "", False
         if self.folder is not None:
             self._identity = digest(identity(), _code_identity())
             try:
@@ -74,7 +75,13 @@ class SharedWork:
                 raise CausalEditError(f"Cannot make the folder {folder}: {error.strerror}. Choose another.") from error
 
     def checkpoint(self, key: Any, every: int = 10) -> Checkpoint | None:
-        return None if self.folder is None else Checkpoint(self.folder / f"{digest(self._identity, key)}.pt", every)
+        if self.folder is None:
+            return None
+        file = self.folder / f"{digest(self._identity, key)}.pt"
+        if file.exists() and not self._resumed:
+            self._resumed = True
+            say(f"Resuming from the work kept in {printable(self.folder)}.")
+        return Checkpoint(file, every)
 
     def map(self, work: Callable[[T], Any], keys: Sequence[T], description: str) -> list[Any]:
         """`work(key)` for each key, in every process. Results are tensors, numbers, strings and containers of those."""

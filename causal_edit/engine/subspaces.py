@@ -49,12 +49,12 @@ class Whitener:
     floor: float
 
     @classmethod
-    def fit(cls, rows: Tensor, components: int = _WHITENED_COMPONENTS) -> "Whitener":
+    def fit(cls, rows: Tensor, components: int = _WHITENED_COMPONENTS, centred: bool = True) -> "Whitener":
         device, rows = rows.device, rows.float().cpu()
-        mean = rows.mean(dim=0)
-        centred = (rows - mean) / len(rows) ** 0.5
-        directions, deviations = principal_directions(centred, min(components, min(rows.shape) // 3))
-        rest = centred - centred @ directions @ directions.T
+        mean = rows.mean(dim=0) * centred
+        scaled = (rows - mean) / len(rows) ** 0.5
+        directions, deviations = principal_directions(scaled, min(components, min(rows.shape) // 3))
+        rest = scaled - scaled @ directions @ directions.T
         floor = max(float(rest.square().sum() / (rows.shape[1] - len(deviations))) ** 0.5, 1e-6)
         return cls(mean.to(device), directions.to(device), deviations.clamp_min(floor).to(device), floor)
 

@@ -4,15 +4,20 @@ from torch import nn
 
 from causal_edit.heads.causal import Causal
 from causal_edit.heads.classifier import Classifier, Regressor
+from causal_edit.heads.embedding import Embedder
 from causal_edit.heads.head import Head
 from causal_edit.heads.masked import Masked
 from causal_edit.heads.plain import Plain
+from causal_edit.heads.reranker import Reranker
 from causal_edit.heads.seq2seq import Seq2Seq
+from causal_edit.heads.tokens import TokenClassifier
 
 __all__ = ["HEADS", "Head", "head_type"]
 # The first that matches a model is its head.
-HEADS: list[type[Head]] = [Classifier, Regressor, Seq2Seq, Causal, Masked, Plain]
+HEADS: list[type[Head]] = [Embedder, Reranker, Classifier, Regressor, TokenClassifier, Seq2Seq, Causal, Masked, Plain]
 
 
-def head_type(model: nn.Module) -> type[Head]:
-    return next(head for head in HEADS if head.matches(model))
+def head_type(model: nn.Module, queried: bool = False) -> type[Head]:
+    """A model with one score is a reranker if it is `queried`, whether or not its config says so."""
+    found = next(head for head in HEADS if head.matches(model))
+    return Reranker if queried and found is Regressor else found

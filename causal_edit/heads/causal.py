@@ -11,10 +11,11 @@ from torch import Tensor, nn
 from causal_edit.attributes.attribute import BLANK
 from causal_edit.attributes.ordinary import built_in_text
 from causal_edit.batches import Batch, Run, Text, Tokens, in_batches
+from causal_edit.errors import CausalEditError
 from causal_edit.heads.anchors import Anchor
 from causal_edit.heads.head import TextBatch
 from causal_edit.heads.language import LanguageModel
-from causal_edit.sites import find_stacks, input_device, unwrap
+from causal_edit.sites import find_stack, input_device, unwrap
 from causal_edit.splits import SPLITS, Split
 
 _REQUEST = "Write a sentence."
@@ -30,8 +31,10 @@ class Causal(LanguageModel):
     def matches(cls, model: nn.Module) -> bool:
         if not super().matches(model):
             return False
-        stacks = [stack for stack in find_stacks(model) if stack.name != "vision"]
-        return unwrap(model).can_generate() and all(stack.causal for stack in stacks[-1:])
+        try:
+            return unwrap(model).can_generate() and find_stack(model).causal
+        except CausalEditError:  # it has no one stack of blocks to ask
+            return unwrap(model).can_generate()
 
     @classmethod
     def call(cls, model: nn.Module, batch: Batch, **options: Any) -> Tensor:

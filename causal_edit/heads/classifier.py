@@ -14,7 +14,7 @@ def is_named(model: nn.Module, ending: str) -> bool:
 class Regressor(Head):
     """Each output stands alone, as the labels of a multi-label model do too."""
 
-    real_valued = True
+    real_valued = reads_one_state = True
 
     @classmethod
     def matches(cls, model: nn.Module) -> bool:
@@ -29,6 +29,9 @@ class Regressor(Head):
 
     def decisions(self, scores: Tensor) -> Tensor | None:
         return scores > 0 if unwrap(self.model).config.problem_type == "multi_label_classification" else None
+
+    def score_name(self, column: int) -> str:
+        return str(unwrap(self.model).config.id2label[column])
 
 
 class Classifier(Regressor):
@@ -50,3 +53,6 @@ class Classifier(Regressor):
 
     def decisions(self, scores: Tensor) -> Tensor:
         return (scores > 0).long() if scores.shape[-1] == 1 else scores.argmax(dim=-1, keepdim=True)
+
+    def score_name(self, column: int) -> str:
+        return super().score_name(1 if unwrap(self.model).config.num_labels == 2 else column)

@@ -3,6 +3,7 @@
 import unicodedata
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import lru_cache
 from typing import Any
 
 from torch import Tensor, nn
@@ -12,6 +13,7 @@ from causal_edit.errors import CausalEditError, printable
 from causal_edit.sites import unwrap
 
 _SCRIPTS_WITHOUT_SPACES = ("CJK", "HIRAGANA", "KATAKANA", "THAI")
+_MOST_REMEMBERED_TEXTS = 4096  # a search meets each of its texts many times
 
 
 def text_config(model: nn.Module) -> Any:
@@ -38,27 +40,27 @@ def naming(place: str) -> Iterator[None]:
 
 class Encoder:
     def __init__(self, model: nn.Module, tokenizer: Any) -> None:
+        tokenizer = getattr(model, "tokenizer", None) if tokenizer is None else tokenizer
         if tokenizer is None:
             raise CausalEditError("Text needs a tokenizer. Pass tokenizer=...")
         self.model, self.tokenizer, self.config = model, tokenizer, text_config(model)
         self.limit = length_limit(model, tokenizer)
         pad_ids = (getattr(self.config, "pad_token_id", None), tokenizer.pad_token_id, 0)
         self.pad_id = next(pad for pad in pad_ids if pad is not None and pad >= 0)
-        self._seen: dict[Text, tuple[list[int], Sequence[tuple[int, int]]]] = {}
+        self._tokens = lru_cache(_MOST_REMEMBERED_TEXTS)(self.tokenized)
 
     def tokens(self, text: Text | str) -> Tokens:
-        text = Text(text) if isinstance(text, str) else text
-        if text not in self._seen:
-            options = {"add_special_tokens": not text.formatted, "return_offsets_mapping": self.tokenizer.is_fast}
-            encoded = self.tokenizer(text.text, verbose=False, **options)
-            self._seen[text] = encoded["input_ids"], encoded.get("offset_mapping", ())
-        ids, offsets = self._seen[text]
-        if not 0 < len(ids) <= self.limit:
+        return self._tokens(Text(text) if isinstance(text, str) else text)
+
+    def tokenized(self, text: Text) -> Tokens:
+        options = {"add_special_tokens": not text.formatted, "return_offsets_mapping": self.tokenizer.is_fast}
+        encoded = self.tokenizer(text.text, verbose=False, **options)
+        if not 0 < len(encoded["input_ids"]) <= self.limit:
             raise CausalEditError(
-                f"The text '{printable(text.text[:40])}' has {len(ids)} tokens, and the model's length is 1 to "
-                f"{self.limit}. Shorten or split it."
+                f"The text '{printable(text.text[:40])}' has {len(encoded['input_ids'])} tokens, and the model's "
+                f"length is 1 to {self.limit}. Shorten or split it."
             )
-        return Tokens(ids, text, offsets)
+        return Tokens(encoded["input_ids"], text, encoded.get("offset_mapping", ()))
 
     def continuation(self, words: str, after: str = "a") -> list[int]:
         """The ids of `words` as they follow a text, or in mid-sentence. They differ at the start of a text."""
@@ -77,4 +79,5 @@ class Encoder:
         return {
             "input_ids": padded([row.ids for row in rows], self.pad_id),
             "attention_mask": padded([[1] * len(row.ids) for row in rows], 0),
+            **({"token_type_ids": padded([row.types for row in rows], 0)} if rows[0].types else {}),
         }

@@ -1,6 +1,6 @@
 """`Head`: what one kind of model takes in and puts out. This base class suits any model that gives a text scores."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from causal_edit.attributes.attribute import Case
 from causal_edit.attributes.ordinary import built_in_text
-from causal_edit.batches import POSITIONAL, Batch, Run, Text, Tokens, in_batches
+from causal_edit.batches import POSITIONAL, Batch, Run, Text, Tokens, in_batches, spaced
 from causal_edit.errors import CausalEditError
 from causal_edit.heads.anchors import Anchor
 from causal_edit.heads.encoder import Encoder, naming
@@ -17,6 +17,7 @@ from causal_edit.sites import unwrap
 from causal_edit.splits import Split
 
 _ORDINARY_TOKENS_PER_BATCH = 200  # about as much as a batch of cases, so that neither takes most of a step
+_LINES_PER_SAMPLE = 14  # then the default is all of the built-in text
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,8 @@ class Prompting:
 
     chat: bool | None = None
     targets: Sequence[str] = ()
+    queries: Sequence[str] = ()
+    default_queries: Sequence[str] = ()  # the attribute's own
 
 
 @dataclass(frozen=True)
@@ -37,11 +40,13 @@ class TextBatch:
 
 
 class Head(Encoder):
-    output: ClassVar[str] = "scores"  # or "words"; a preset names the outputs for which it is the default
+    output: ClassVar[str] = "scores"  # or words, relevance, tags; a preset names those for which it is the default
     predicts_words: ClassVar[bool] = False
     generates: ClassVar[bool] = False  # each token sees only those before it
     reads_own_tokens: ClassVar[bool] = True  # a batch's `read` columns are those of its input
     real_valued: ClassVar[bool] = False  # each output stands alone, and they are not one distribution
+    reads_one_state: ClassVar[bool] = False  # its few scores come from one token's state
+    takes_queries: ClassVar[bool] = False
     can_debias: ClassVar[bool] = True
     # A score's gaps can be as small as the error of multiplying in bfloat16.
     tolerates_rounding: ClassVar[bool] = False
@@ -55,6 +60,11 @@ class Head(Encoder):
             raise CausalEditError("This model has no chat template. Leave the chat option out.")
         if prompting.targets and not self.predicts_words:
             raise CausalEditError("Targets are next tokens, which only a language model has. Leave them out.")
+        if prompting.queries and not self.takes_queries:
+            raise CausalEditError(
+                "Queries are for an embedder or a reranker, and this model is neither. Leave them out."
+            )
+        self.queries, self.default_queries = list(prompting.queries), list(prompting.default_queries)
         self.chat, self.targets = has_template and prompting.chat is not False, list(prompting.targets)
 
     @classmethod
@@ -77,6 +87,11 @@ class Head(Encoder):
                 return value
         raise CausalEditError(f"The model returns {type(output).__name__}, with no logits. Load it with a task head.")
 
+    def identity(self) -> list[Any]:
+        """What shapes the model's outputs besides its modules and its tokenizer."""
+        names = ("prompts", "default_prompt_name", "max_seq_length", "truncate_dim", "similarity_fn_name")
+        return [getattr(self.model, name, None) for name in names]
+
     # From texts to batches
 
     def prompt(self, text: str) -> Text:
@@ -89,19 +104,32 @@ class Head(Encoder):
     def case_texts(self, case: Case) -> list[Text]:
         return [self.prompt(text) for text in case.texts]
 
-    def encode(self, case: Case) -> list[Tokens]:
+    def scored_texts(self, case: Case) -> list[Text]:
+        """What an audit runs for a case: the same number of texts for each of its own, one after another."""
+        return self.case_texts(case)
+
+    def encode(self, case: Case, scored: bool = False) -> list[Tokens]:
         with naming(case.place):
-            return list(map(self.tokens, self.case_texts(case)))
+            return list(map(self.tokens, self.scored_texts(case) if scored else self.case_texts(case)))
+
+    def fitting(self, cases: Sequence[Case], scored: bool = False) -> Iterator[tuple[Case, list[Tokens]]]:
+        """Each case with its tokens, less any built-in one that is too long for this model. A user's raises."""
+        for case in cases:
+            try:
+                yield case, self.encode(case, scored)
+            except CausalEditError:
+                if case.place:
+                    raise
 
     def batch(self, rows: Sequence[Tokens], read: Sequence[Sequence[int]] | None = None) -> Batch:
-        return Batch(self.inputs(rows))
+        return Batch(self.inputs(rows), options=rows[0].options)
 
     # Text on which an edit should change nothing
 
     def ordinary(self, split: Split, count: int, seed: int) -> list[Tokens]:
-        """At least `count` texts, if there are that many."""
-        lines = (*built_in_text("ordinary", split), *built_in_text("everyday", split))
-        return [self.tokens(self.prompt(line)) for line in lines]
+        """About as much text as `count` samples of a language model, or more where it costs nothing to make."""
+        lines = [line for name in ("ordinary", "everyday", "varied") for line in built_in_text(name, split)]
+        return [self.tokens(self.prompt(line)) for line in spaced(lines, _LINES_PER_SAMPLE * count)]
 
     def running_text(self, texts: Sequence[tuple[str, str]]) -> list[Tokens]:
         """A user's (place, text) lines, as the text on which cost is measured."""
@@ -154,6 +182,18 @@ class Head(Encoder):
     def scores(self, outputs: Tensor) -> Tensor:
         """[texts, scores]: the numbers that a user of the model acts on."""
         return outputs
+
+    def scorer(self, run: Run) -> Callable[[Tensor], Tensor]:
+        """`scores`, for the model that `run` runs."""
+        return self.scores
+
+    def score_name(self, column: int) -> str:
+        """The query, label or word that a score is for."""
+        return f"output {column + 1}"
+
+    def selects(self, column: int) -> bool:
+        """Whether a decision for this score counts as being picked."""
+        return True
 
     def gap(self, scores: Tensor) -> Tensor:
         """For each case of `scores` [cases, texts, scores], how far apart its texts are."""

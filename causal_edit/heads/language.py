@@ -37,8 +37,8 @@ class LanguageModel(Head):
     def answer_column(self, tokens: Tokens) -> int:
         raise NotImplementedError
 
-    def encode(self, case: Case) -> list[Tokens]:
-        rows = super().encode(case)
+    def encode(self, case: Case, scored: bool = False) -> list[Tokens]:
+        rows = super().encode(case, scored)
         with naming(case.place):
             for row in rows:
                 self.answer_column(row)
@@ -132,3 +132,9 @@ class LanguageModel(Head):
 
     def decisions(self, scores: Tensor) -> Tensor:
         return scores.argmax(dim=-1, keepdim=True)
+
+    def score_name(self, column: int) -> str:
+        return [*self.targets, "any other word"][column] if self.targets else self.tokenizer.decode([column]).strip()
+
+    def selects(self, column: int) -> bool:
+        return bool(self.targets) and column == 0

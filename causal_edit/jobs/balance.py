@@ -20,6 +20,7 @@ from causal_edit.splits import SPLITS, Split
 # Weights beside the squared log-odds, tuned on GPT-2's validation split.
 _TRACE_WEIGHT = 12.0  # a batch's mean is far smaller than one text's error, yet it is the gap that is left
 _MARGIN_WEIGHT = 0.3  # stated margins are about three times the assumed ones
+_MARGIN_AIM = 1.1  # of the old margin: new words lose about a tenth of what the training words keep
 _GAINED_MARGIN_WEIGHT = 0.25  # a surer right answer does less harm than a less sure one
 _OTHER_WORDS_WEIGHT = 3.0
 _TEXT_WEIGHT = 60.0
@@ -52,7 +53,7 @@ class Balance(Objective):
             kept.counts["validation"] = _VALIDATION_TEXTS_WHEN_ERASING
 
     @staticmethod
-    def takes(case: Case, head: Head) -> bool:
+    def takes(case: Case, head: Head, attribute: Attribute) -> bool:
         return bool(case.answers) and head.predicts_words
 
     def _assumed_and_stated(self, split: Split) -> list[list[_Prompts]]:
@@ -104,7 +105,7 @@ class Balance(Objective):
     def _kept_loss(self, prompts: _Prompts, run: Run) -> Tensor:
         before, after = prompts.anchor.before, prompts.anchor.after(run)
         old, odds = (self.answers.log_odds(each, prompts.blanks) for each in (before, after))
-        lost = (old - odds) * prompts.signs
+        lost = (_MARGIN_AIM * old - odds) * prompts.signs
         margin = (lost.relu().square() + _GAINED_MARGIN_WEIGHT * (-lost).relu().square()).mean()
         return _MARGIN_WEIGHT * (margin + _TRACE_WEIGHT * lost.mean().square()) + self._rest_loss(before, after)
 

@@ -8,9 +8,11 @@ from torch import nn
 from causal_edit.alignment.interchanges import Interchanges
 from causal_edit.engine.runner import Runner
 from causal_edit.errors import CausalEditError
+from causal_edit.heads import head_type
 from causal_edit.heads.head import Prompting
 from causal_edit.jobs.balance import Balance
 from causal_edit.jobs.equality import Equality
+from causal_edit.jobs.invariance import Invariance
 from causal_edit.jobs.kept import KeptText
 from causal_edit.jobs.objective import Objective
 from causal_edit.jobs.request import Request
@@ -18,33 +20,34 @@ from causal_edit.positions import Positions
 from causal_edit.sites import find_stack
 
 # The first that takes any of an attribute's cases serves.
-_OBJECTIVES: tuple[type[Objective], ...] = (Balance, Equality)
+_OBJECTIVES: tuple[type[Objective], ...] = (Balance, Invariance, Equality)
 
 
 class Job:
     def __init__(self, model: nn.Module, tokenizer: Any, request: Request) -> None:
         self.request, self.settings = request, request.settings
-        self.runner = Runner(model, self.settings.cache_mb)
-        if not self.runner.head_type.can_debias:
+        kind = head_type(model, queried=bool(request.queries))
+        if not kind.can_debias:
             raise CausalEditError(
-                f"{type(model).__name__} is not a causal or masked language model, a classifier or a regressor. "
-                "Load the model with one of those heads."
+                f"{type(model).__name__} is not a causal or masked language model, a classifier, a regressor or a "
+                "token classifier. Load it with one of those heads, or as a SentenceTransformer or a CrossEncoder."
             )
-        prompting = Prompting(self.settings.chat, self.settings.targets)
-        self.head = self.runner.head_type(self.runner.model, tokenizer, prompting)
-        self.attribute, self.stack = request.attribute(self.head.output), find_stack(self.runner.model)
+        self.runner, self.attribute = Runner(model, self.settings.cache_mb), request.attribute(kind.output)
+        queries = request.queries, self.attribute.queries("test") if kind.takes_queries else ()
+        self.head = kind(self.runner.model, tokenizer, Prompting(self.settings.chat, self.settings.targets, *queries))
+        self.stack = find_stack(self.runner.model)
         # A causal model's first token is its attention sink, with huge activations that are best left alone.
         self.positions = Positions("after_first" if self.stack.causal else "all")
-        self.kept = KeptText(self.head, self.runner.unedited, self.settings, request.keep)
+        self.kept = KeptText(self.head, self.runner.unedited, self.settings, request.keep, self.attribute)
         cases = self.attribute.cases("train", 0)
-        serving = [each for each in _OBJECTIVES if any(each.takes(case, self.head) for case in cases)]
+        serving = [each for each in _OBJECTIVES if any(each.takes(case, self.head, self.attribute) for case in cases)]
         if not serving:
             raise CausalEditError(
                 f"The cases of {self.attribute.source} are about the next word, for language models. Leave the "
                 "preset out, or choose another."
             )
         self.objective = serving[0](self.attribute, self.kept, self.settings.scale)
-        self.goals = {case.goal for case in self.objective.cases("train")}
+        self.goals = {case.goal for case in self.objective.cases("train", 0)}
 
     @cached_property
     def interchanges(self) -> Interchanges:

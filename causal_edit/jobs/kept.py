@@ -1,8 +1,9 @@
-"""The text on which an edit should change nothing: built-in text, the model's own, and the user's."""
+"""The text on which an edit should change nothing: ordinary text, the attribute's keep cases, and the user's."""
 
 from collections.abc import Sequence
 from functools import cache, cached_property
 
+from causal_edit.attributes.attribute import Attribute
 from causal_edit.batches import Run, Tokens, spaced
 from causal_edit.heads.anchors import Anchor
 from causal_edit.heads.head import Head
@@ -15,8 +16,10 @@ _MOST_GIVEN_TEXTS_SCORED, _MOST_ORDINARY_BATCHES_SCORED = 256, 32
 
 
 class KeptText:
-    def __init__(self, head: Head, base: Run, settings: Settings, given: Sequence[tuple[str, str]]) -> None:
-        self.head, self.base, self._settings = head, base, settings
+    def __init__(
+        self, head: Head, base: Run, settings: Settings, given: Sequence[tuple[str, str]], attribute: Attribute
+    ) -> None:
+        self.head, self.base, self._settings, self._attribute = head, base, settings, attribute
         self.counts = {"train": 96, "validation": 20, "test": 32}  # sampling them takes a twentieth of a job
         self.ordinary, self.anchors = cache(self._ordinary), cache(self._anchors)
         texts, tokens = [text for _, text in given], [head.tokens_at(place, text) for place, text in given]
@@ -31,20 +34,31 @@ class KeptText:
     def _anchors(self, split: Split) -> list[Anchor]:
         return self.head.ordinary_anchors(self.ordinary(split), self.base, self._settings.seed)
 
+    def lookalikes(self, split: Split) -> list[Tokens]:
+        """The attribute's keep cases, in which its words matter for another reason."""
+        cases = [c for c in self._attribute.cases(split, self._settings.scale) if c.goal == "keep" and not c.answers]
+        return [tokens for _, encoded in self.head.fitting(cases) for tokens in encoded]
+
     def given(self, *splits: Split) -> list[Tokens]:
         return [tokens for split in splits for tokens in self._given[split]]
 
     @cached_property
     def in_training(self) -> list[list[Anchor]]:
-        """The user's text has its own list, so that a few lines are not lost among the built-in ones."""
-        return list(filter(None, (self.anchors("train"), self.head.given_anchors(self.given("train"), self.base))))
+        """Each kind has its own list, so that a user's few lines are not lost among the built-in ones."""
+        others = (
+            self.head.given_anchors(texts, self.base) for texts in (self.given("train"), self.lookalikes("train"))
+        )
+        return list(filter(None, (self.anchors("train"), *others)))
 
     @cached_property
     def _in_selection(self) -> list[list[Anchor]]:
         """The user's training text counts too: a closed-form edit has not been trained to keep it."""
         given = spaced(self.given("train", "validation"), _MOST_GIVEN_TEXTS_SCORED)
         ordinary = spaced(self.anchors("validation"), _MOST_ORDINARY_BATCHES_SCORED)
-        return [ordinary, self.head.given_anchors(given, self.base)]
+        return [
+            ordinary,
+            *(self.head.given_anchors(texts, self.base) for texts in (given, self.lookalikes("validation"))),
+        ]
 
     def drift(self, run: Run) -> float:
         return sum(float(anchor.drift(run)) / len(part) for part in self._in_selection for anchor in part)

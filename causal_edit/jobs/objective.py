@@ -40,11 +40,12 @@ class Objective(ABC):
         self.cases = cache(self._cases)
 
     def _cases(self, split: Split, scale: float = 1.0) -> list[Case]:
-        return [case for case in self.attribute.cases(split, scale * self.scale) if self.takes(case, self.head)]
+        cases = self.attribute.cases(split, scale * self.scale)
+        return [case for case in cases if self.takes(case, self.head, self.attribute)]
 
     @staticmethod
     @abstractmethod
-    def takes(case: Case, head: Head) -> bool:
+    def takes(case: Case, head: Head, attribute: Attribute) -> bool:
         """Whether this objective can work on such a case."""
 
     @abstractmethod

@@ -26,12 +26,14 @@ class Settings:
     preset: str | None = None  # a built-in attribute or a .toml file; by default, the one for the model's head
     pairs: Any = None  # in place of a preset: a table with a column of texts for each class
     columns: Sequence[str] = ()  # which columns of `pairs` those are; by default all
+    cases: Any = None  # the user's own texts, each with a {name} slot or beside the name that it holds
     exclude: Sequence[str] = ()  # words to leave out of the preset
     keep: Any = None  # texts whose outputs must not change
     sheet: str | None = None  # the worksheet to read from each workbook; by default, the one with a table
     encoding: str | None = None  # of each text file; by default it is detected
 
     # How the model is asked
+    queries: Any = None  # what an embedder's or a reranker's texts are searched with
     targets: Sequence[str] = ()  # the next words that matter; by default all
     chat: bool | None = None  # whether to use the chat template; by default, if there is one
 
@@ -47,6 +49,8 @@ class Settings:
     # What an audit looks at besides the test split
     text: Any = None  # texts on which to measure cost; by default built-in text, or the model's own
     winogender: PathLike | None = None
+    top: int | None = None  # how many texts are picked for each query
+    require: Sequence[str] = ()  # rules such as "spread<=0.1"
     generations: int = 0  # samples to draw from each model
 
     # Running
@@ -56,12 +60,15 @@ class Settings:
     progress: bool = False
 
     def __post_init__(self) -> None:
+        object.__setattr__(
+            self, "require", [self.require] if isinstance(self.require, str) else list(self.require or ())
+        )
         for name in ("columns", "exclude", "targets"):
             object.__setattr__(self, name, as_list(getattr(self, name)))
         object.__setattr__(self, "value", self.value and column_key(self.value))  # as a header's names are read
-        require_positive(rank=self.rank, steps=self.steps)
-        if self.pairs is not None and (self.preset is not None or self.exclude):
-            raise CausalEditError("Pairs replace the preset and its words. Give one or the other.")
+        require_positive(rank=self.rank, steps=self.steps, top=self.top)
+        if self.pairs is not None and (self.preset is not None or self.exclude or self.cases is not None):
+            raise CausalEditError("Pairs replace the preset, its words and its cases. Give one or the other.")
         if self.pairs is None and (self.columns or self.targets):
             raise CausalEditError("Columns and targets describe a table of pairs. Give the pairs too.")
 

@@ -5,12 +5,13 @@ from causal_edit.jobs.job import Job
 from causal_edit.methods.baselines import DifferenceOfMeans, Inlp, Leace
 from causal_edit.methods.contrast import Contrast
 from causal_edit.methods.das import Das
+from causal_edit.methods.lora import Lora
 from causal_edit.methods.method import Method
 from causal_edit.methods.oblique import Oblique
 from causal_edit.methods.rome import Rome
 from causal_edit.methods.words import Words
 
-METHODS: list[Method] = [Das(), Words(), Contrast(), Oblique(), Inlp(), Leace(), Rome(), DifferenceOfMeans()]
+METHODS: list[Method] = [Lora(), Das(), Words(), Contrast(), Oblique(), Inlp(), Leace(), Rome(), DifferenceOfMeans()]
 
 
 def methods_named(name: str) -> list[Method]:

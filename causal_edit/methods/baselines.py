@@ -60,7 +60,8 @@ class _Baseline(Method):
 
     def propose(self, contest: Contest) -> None:
         first, *others = contest.ranks(*self.ranks or [len(contest.job.attribute.classes) - 1])
-        by_layer = contest.attempt([self.plan((Site(layer),), first) for layer in contest.layers], "Comparing layers")
+        plans = [self.plan((Site(layer),), first) for layer in contest.layers]
+        by_layer = contest.attempt(plans, "Comparing layers", 0.6 if others else 1.0)
         best = by_layer[:_LAYERS_TRIED_AT_EACH_RANK]
         contest.attempt([replace(each.plan, rank=rank) for each in best for rank in others], "Comparing ranks")
 

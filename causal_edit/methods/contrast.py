@@ -40,6 +40,8 @@ class Contrast(Method):
     name = "contrast"
 
     def obstacle(self, job: Job) -> str | None:
+        if job.attribute.open_ended and job.settings.method != self.name:
+            return "its words differ in more ways than a few directions hold"
         return super().obstacle(job) if "equal" in job.goals else "it needs texts that should get equal outputs"
 
     def propose(self, contest: Contest) -> None:

@@ -14,11 +14,13 @@ from causal_edit.errors import require_choice
 from causal_edit.jobs.job import Job
 from causal_edit.methods.activations import whiteners
 from causal_edit.methods.learning import VALUE_RATE, learn
-from causal_edit.methods.method import LEARNED, Contest, Method, Plan
+from causal_edit.methods.method import LEARNED, Contest, Method, Plan, evenly
 from causal_edit.patches.record import Patch, Subspace
+from causal_edit.progress import stage
 from causal_edit.sites import Site
 
 _SEARCH_STEPS, _TRAINED_LAYERS = 12, 4  # the closed-form start is near already, and ranks the layers well
+_FEW_LAYERS = 3
 _WIDER = 4  # the second rank that is tried, as a multiple of the first
 _MOST_CLASS_VALUES = 8  # of more classes, no one is a likely value, and each costs a validation pass
 _LEARNING_SHARE = 0.3  # of the budget: one basis that starts from DAS's settles that soon
@@ -32,10 +34,15 @@ def search_at(contest: Contest, site: Site) -> Search:
 def search_layers(contest: Contest, trained: bool = True) -> dict[tuple[Site, int], Tensor]:
     """DAS's closed-form start at each layer. Gives the `trained` bases of the best few, by site and rank."""
     job, name = contest.job, contest.job.attribute.name
-    cells = [(Site(layer), job.positions) for layer in contest.layers]
+    # Where every case has new words, one subspace seldom wins, so it gets a shorter search.
+    layers, kept = (
+        (evenly(contest.layers, _FEW_LAYERS), 1) if job.attribute.open_ended else (contest.layers, _TRAINED_LAYERS)
+    )
+    cells = [(Site(layer), job.positions) for layer in layers]
     rank = contest.ranks(max(1, len(job.attribute.classes) - 1))[0]
-    rounds = [(len(cells), 0), (_TRAINED_LAYERS, job.settings.scaled(_SEARCH_STEPS))][: 1 + trained]
-    found = search_cells(job.interchanges, cells, {name: rank}, rounds, job.settings.seed, contest.work)
+    rounds = [(len(cells), 0), (kept, job.settings.scaled(_SEARCH_STEPS))][: 1 + trained]
+    with stage(0.2 if trained else 0.05):
+        found = search_cells(job.interchanges, cells, {name: rank}, rounds, job.settings.seed, contest.work)
     contest.iia_by_layer = {each.cell[0].layer or 0: each.iia for each in found}
     return {(each.cell[0], rank): each.bases[name] for each in found if each.steps}
 
@@ -86,16 +93,21 @@ class Das(Method):
         erases = job.objective.keeps_stated and job.settings.value in (None, LEARNED)
         return "it erases what is stated along with what is assumed" if erases else None
 
+    def effort(self, job: Job) -> float:
+        return 3.0
+
     def propose(self, contest: Contest) -> None:
         """Layer, then rank, then value."""
         value, classes = contest.settings.value, contest.job.attribute.classes
         first = "mean" if value in (None, LEARNED) else value
         plans = [HeldSubspace((site,), rank, first) for site, rank in contest.once(search_layers)]
-        chosen = contest.attempt(plans, "Comparing layers")[0].plan
-        ranks = contest.ranks(chosen.rank, _WIDER * chosen.rank)
+        best = contest.attempt(plans, "Comparing layers", 0.1)[0]
+        if contest.is_hopeless(best):
+            return
+        chosen, ranks = best.plan, contest.ranks(best.plan.rank, _WIDER * best.plan.rank)
         others = [] if value else ["null", *(classes if len(classes) <= _MOST_CLASS_VALUES else ())]
-        wider = [replace(chosen, rank=rank) for rank in ranks if rank != chosen.rank]
-        contest.attempt(wider + [replace(chosen, value=other) for other in others], "Comparing ranks and values")
+        fixed = [*(replace(chosen, rank=rank) for rank in ranks), *(replace(chosen, value=each) for each in others)]
+        contest.attempt([plan for plan in fixed if plan != chosen], "Comparing ranks and values", 0.2)
         if value in (None, LEARNED):
             steps = max(1, int(_LEARNING_SHARE * contest.settings.budget))
             learned = [replace(chosen, rank=rank, value=LEARNED, steps=steps) for rank in ranks]

@@ -21,13 +21,14 @@ def learn(
     parameters: Sequence[Rated],
     edits: Callable[[], Sequence[Trial]],
     penalties: Sequence[Term] = (),
+    rounded: bool = False,
 ) -> None:
     """Train `parameters` in place, on the job's losses under the `edits` that they give."""
     job, losses = contest.job, list(filter(None, contest.job.objective.losses()))
 
     def term(loss: Loss) -> Tensor:
         trial = edits()
-        with job.runner.rounded(job.head.tolerates_rounding):
+        with job.runner.rounded(rounded or job.head.tolerates_rounding):
             return loss(partial(job.runner.run, edits=trial))
 
     def terms(step: int) -> list[Term]:

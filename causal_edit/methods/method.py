@@ -15,10 +15,13 @@ from causal_edit.errors import CausalEditError
 from causal_edit.jobs.job import Job
 from causal_edit.jobs.objective import Score
 from causal_edit.patches.record import Patch, from_bytes
+from causal_edit.progress import stage
 from causal_edit.sites import Site, hidden_width
 
 T = TypeVar("T")
 LEARNED = "learned"
+_WORTH_OF_FOLDING = 0.02  # of the bias: such a patch costs nothing to serve, and runs in any engine
+_HOPELESS_LAG = 0.4  # of the bias; training a closed-form edit has gained up to 0.3
 _MOST_LAYERS_SEARCHED = 16  # neighbouring layers of a deeper model differ little
 
 
@@ -27,6 +30,7 @@ class Plan(ABC):
     """All that decides one candidate patch. It names that work in a checkpoint."""
 
     form: ClassVar[str]
+    folds: ClassVar[bool] = False  # into the weights
     sites: tuple[Site, ...]
     rank: int
     value: str | None = None
@@ -54,6 +58,10 @@ class Method(ABC):
         if job.settings.value is not None:
             return "it sets its own value"
         return "its edits do not fold into the weights" if job.settings.mergeable else None
+
+    def effort(self, job: Job) -> float:
+        """Its time beside that of other methods, for the progress bar."""
+        return 1.0
 
     @abstractmethod
     def propose(self, contest: "Contest") -> None:
@@ -88,19 +96,27 @@ class Contest:
     def ranks(self, *defaults: int) -> list[int]:
         return [self.settings.rank] if self.settings.rank else sorted({min(rank, self.width) for rank in defaults})
 
+    def is_hopeless(self, candidate: Candidate) -> bool:
+        """Whether it is so far behind the best that training it further would be wasted."""
+        return candidate.score.total > min(each.score.total for each in self.tried) + _HOPELESS_LAG
+
     def once(self, function: Callable[..., T], *arguments: Hashable) -> T:
         """`function(contest, *arguments)`, for work that several plans need."""
         if (function, arguments) not in self._results:
             self._results[function, arguments] = function(self, *arguments)
         return self._results[function, arguments]
 
-    def attempt(self, plans: Sequence[Plan], description: str) -> list[Candidate]:
-        """The plans' candidates, best first. Processes share out several plans, or share the steps of one."""
+    def attempt(self, plans: Sequence[Plan], description: str, share: float = 1.0) -> list[Candidate]:
+        """The plans' candidates, best first. This takes about `share` of the time that the method has left.
+
+        Processes share out several plans, or share the steps of one.
+        """
         plans = list(dict.fromkeys(plans))
-        if len(plans) == 1 and plans[0].steps:
-            results = [self._scored(plans[0], self.work.processes)]
-        else:
-            results = self.work.map(self._scored, plans, description)
+        with stage(share):
+            if len(plans) == 1 and plans[0].steps:
+                results = [self._scored(plans[0], self.work.processes)]
+            else:
+                results = self.work.map(self._scored, plans, description)
         built = [
             Candidate(plan, from_bytes(result[0]), Score(*result[1:]), self._method)
             for plan, result in zip(plans, results, strict=True)
@@ -121,12 +137,14 @@ class Contest:
         return patch._bytes(), score.bias, score.damage
 
     def winner(self, methods: Sequence[Method]) -> Candidate:
-        for method in methods:
+        efforts = [method.effort(self.job) for method in methods]
+        for at, method in enumerate(methods):
             self._method = method.name
-            method.propose(self)
+            with stage(efforts[at] / sum(efforts[at:])):
+                method.propose(self)
         allowed = [each for each in self.tried if self.settings.value in (None, each.plan.value)]
         if not allowed:
             raise CausalEditError(
                 "The texts of each row look the same to this model. Check its tokenizer, and the rows."
             )
-        return min(allowed, key=lambda candidate: candidate.score.total)
+        return min(allowed, key=lambda each: each.score.total - _WORTH_OF_FOLDING * each.plan.folds)

@@ -102,7 +102,12 @@ def _is_the_only_choice(job: Job) -> bool:
 class Oblique(Method):
     name = "oblique"
 
+    def effort(self, job: Job) -> float:
+        return 4.0
+
     def obstacle(self, job: Job) -> str | None:
+        if job.attribute.open_ended and job.settings.method != self.name:
+            return "a few linear reads cannot spot words that they were not fitted on"
         if job.settings.value not in ((None, LEARNED) if _is_the_only_choice(job) else (None,)):
             return "it learns its own value"
         serves = _is_the_only_choice(job) or "equal" in job.goals or job.settings.method == self.name
@@ -121,5 +126,5 @@ class Oblique(Method):
         sites = tuple(Site(layer, "mlp" if settings.mergeable else "output") for layer in evenly(span, _LAYERS))
         steps = settings.budget if _is_the_only_choice(contest.job) else max(1, settings.budget // 2)
         plan = (sites, contest.ranks(_RANK)[0], LEARNED, steps)
-        contest.attempt([LearnedClamps(*plan)], "Learning")
+        contest.attempt([LearnedClamps(*plan)], "Learning", 0.95)
         contest.attempt([ScaledClamps(*plan, gain) for gain in _GAINS], "Calibrating")

@@ -44,6 +44,8 @@ class Words(Contrast):
     name = "words"
 
     def obstacle(self, job: Job) -> str | None:
+        if job.attribute.open_ended:
+            return "it lists the words that it edits, and would miss new ones"
         return super().obstacle(job) if job.settings.layer is None else "it acts before the first layer"
 
     def propose(self, contest: Contest) -> None:

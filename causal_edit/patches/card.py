@@ -40,7 +40,7 @@ def number(value: float) -> str:
     return f"{value:.3g}" if abs(value) < 10 else f"{value:.2f}"
 
 
-def _edit_lines(patch: Described) -> list[str]:
+def edit_lines(patch: Described) -> list[str]:
     lines = [str(edit) for edit in patch.edits[:_MOST_EDITS_LISTED]]
     if len(patch.edits) > _MOST_EDITS_LISTED:
         lines.append(f"... and {len(patch.edits) - _MOST_EDITS_LISTED} more edits")
@@ -64,7 +64,7 @@ def summary(patch: Described) -> list[str]:
     made_for = f"{base.id or 'an unnamed model'} ({base.model_type or 'any architecture'})"
     sections = {
         "Made for": [made_for + (f", revision {base.revision}" if base.revision else "")],
-        "Edits": _edit_lines(patch),
+        "Edits": edit_lines(patch),
         "Alignments": [
             f"{found.variable} ({', '.join(found.classes)}): rank {found.basis.shape[1]} at {found.site}"
             for found in patch.alignments
@@ -95,7 +95,7 @@ def model_card(patch: Described, repo_id: str) -> str:
             *("---", data.to_yaml(), "---", ""),
             *(f"# A causal-edit patch for {markdown_text(patch.base.id or 'a PyTorch model')}", ""),
             *("```python", "from causal_edit import patch", "", f'model = patch(base, "{repo_id}")', "```", ""),
-            *bullets("What it does", _edit_lines(patch)),
+            *bullets("What it does", edit_lines(patch)),
             *("## Measured on held-out data", "", *(table if figures else ["This patch carries no audit."]), ""),
             *bullets("How it was made", _recipe_lines(patch)),
             *bullets("Limits", [*patch.limits, GENERAL_LIMIT]),

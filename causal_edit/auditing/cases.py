@@ -1,0 +1,66 @@
+"""Running a model on the texts of cases."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from causal_edit.attributes.attribute import Case
+from causal_edit.auditing.measures import as_array
+from causal_edit.batches import TOKEN_BUDGET, Batch, Run, Tokens, chunks, in_batches, in_order
+from causal_edit.errors import CausalEditError
+from causal_edit.estimates import Array
+from causal_edit.heads.head import Head
+from causal_edit.jobs.rows import note_on, warn_of_users_cases
+from causal_edit.progress import track
+
+_TEXTS_PER_BATCH, _TEXTS_AT_ONCE = 64, 2048
+_MOST_WORDS = 8  # of a whole vocabulary, those kept as scores: the likeliest without a patch
+
+
+@dataclass(frozen=True)
+class Scored:
+    gaps: Array  # [cases]
+    scores: Array  # [cases, texts, scores]
+    decisions: Array | None  # [cases, texts, decisions]
+
+
+class CaseReader:
+    def __init__(self, head: Head, cases: Sequence[Case]) -> None:
+        self.head, self.cases, self.columns = head, list[Case](), list[int]()
+        self._batches: list[list[tuple[list[int], Batch]]] = []
+        notes = []
+        # A few cases at a time, in order of length, so that only tensors are kept.
+        by_length = sorted(cases, key=lambda case: (len(case.texts[0]), case.texts))
+        for part in chunks(by_length, max(1, _TEXTS_AT_ONCE // len(cases[0].texts))):
+            if found := list(head.fitting(part, scored=True)):
+                notes += [note_on(case, rows) for case, rows in found]
+                self._add(found)
+        warn_of_users_cases(notes)
+        if not self.cases:
+            raise CausalEditError(f"The built-in texts are too long for this model's {head.limit} tokens.")
+        self.units = [case.unit for case in self.cases]
+
+    def _add(self, found: Sequence[tuple[Case, list[Tokens]]]) -> None:
+        lengths, width = [max(len(tokens.ids) for tokens in rows) for _, rows in found], len(found[0][1])
+        self._queries = width // len(found[0][0].texts)
+        for group in in_batches(lengths, max(1, _TEXTS_PER_BATCH // width), TOKEN_BUDGET // width):
+            rows = [tokens for at in group for tokens in found[at][1]]
+            # One case may itself pass the budget, and its queries may differ in length.
+            parts = in_batches([len(row.ids) for row in rows], len(rows))
+            self._batches.append([(part, self.head.batch([rows[at] for at in part])) for part in parts])
+            self.cases += [found[at][0] for at in group]
+
+    def read(self, run: Run) -> Scored:
+        head, scorer, parts = self.head, self.head.scorer(run), []
+        for batches in track(self._batches, "Scoring texts"):
+            scores = in_order([part for part, _ in batches], [scorer(run(batch)) for _, batch in batches])
+            scores = scores.reshape(-1, len(self.cases[0].texts), self._queries * scores.shape[-1])
+            if not self.columns:
+                whole = head.predicts_words and not head.targets
+                likeliest = scores.mean(dim=(0, 1)).argsort(descending=True)[:_MOST_WORDS]
+                self.columns = likeliest.tolist() if whole else list(range(scores.shape[-1]))
+            parts.append((head.gap(scores), scores[..., self.columns], head.decisions(scores)))
+        gaps, kept, made = zip(*parts, strict=True)
+        decisions = None if made[0] is None else as_array(torch.cat(made))
+        return Scored(as_array(torch.cat(gaps)), as_array(torch.cat(kept)), decisions)

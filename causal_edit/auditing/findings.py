@@ -1,0 +1,69 @@
+"""A result in plain words. Nothing here calls a model fair."""
+
+import math
+from collections.abc import Mapping
+
+from causal_edit.auditing.measures import BEYOND_CHANCE
+from causal_edit.auditing.rules import by_measure
+from causal_edit.estimates import Estimate
+from causal_edit.splits import FEWEST_UNITS
+
+Figures = Mapping[str, Estimate]
+FOUR_FIFTHS = 0.8
+_SMALL_GAP = 0.2  # Cohen's small effect, in SDs
+# The first of these that a report has is its headline.
+_HEADLINES = ("spread", "occupation_odds", "answer_odds", "gap")
+
+
+def headline(figures: Figures) -> str | None:
+    return next((name for name in _HEADLINES if name in by_measure(figures)), None)
+
+
+def share_left(base: Figures, patched: Figures, name: str | None = None) -> float:
+    """Of the headline measure, by default. NaN if there was no bias to cut."""
+    name, before, after = name or headline(base) or "", by_measure(base), by_measure(patched)
+    return abs(after[name].value / before[name].value) if name in after and before[name].value else math.nan
+
+
+def beyond_chance(figure: Estimate | None) -> bool:
+    return figure is not None and figure.chance_p is not None and figure.chance_p <= BEYOND_CHANCE
+
+
+def favours_some(figures: Figures) -> bool:
+    return beyond_chance(figures.get("group_gap")) or beyond_chance(figures.get("impact_ratio"))
+
+
+def _too_few(figures: Figures) -> str:
+    """The error of a mean shrinks with the root of the number of texts."""
+    gap, ratio = figures["group_gap"], figures.get("impact_ratio")
+    units = gap.units or 0
+    if gap.chance is None:
+        return f" With {units} independent text(s) there are too few to tell; even a rough answer takes {FEWEST_UNITS}."
+    if ratio is not None and ratio.chance is not None and ratio.chance[0] < FOUR_FIFTHS:
+        what, times = f"an impact ratio as low as {ratio.chance[0]:.2f}", (1 - ratio.chance[0]) / (1 - FOUR_FIFTHS)
+    elif gap.chance[1] > _SMALL_GAP and not beyond_chance(gap):
+        what, times = f"a gap as large as {gap.chance[1]:.2f} SD", gap.chance[1] / _SMALL_GAP
+    else:
+        return ""
+    needed = math.ceil(units * times**2 / 10) * 10
+    return (
+        f" With {units} texts, chance alone can give {what}: too few to tell that figure by. About {needed:,} would do."
+    )
+
+
+def finding(attribute: str, base: Figures, figures: Figures) -> str:
+    named, sentence = by_measure(figures), ""
+    if figures is not base and math.isfinite(left := share_left(base, figures)):
+        sentence = f"The patch leaves {left:.0%} of the effect of {attribute}. "
+    if "spread" in named:
+        moved = f"{named['spread'].value:.0%} of the usual difference between texts"
+        sentence += f"Changing only the {attribute} moves a score by {moved}"
+        if "group_gap" not in named:
+            return f"{sentence}."
+        if favours_some(named):
+            return f"{sentence}, and some groups do better by more than chance would give.{_too_few(named)}"
+        return f"{sentence}, and the differences between groups are within what chance would give.{_too_few(named)}"
+    if (name := headline(figures)) in ("occupation_odds", "answer_odds"):
+        odds = math.exp(named[name].value)
+        sentence += f"Where nothing settles the answer, the model typically favours one by {odds:.1f} to 1."
+    return sentence.strip()

@@ -1,0 +1,60 @@
+"""Embedders: a `SentenceTransformer`, whose score for a text is its similarity to a query."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from causal_edit.batches import Batch, Run, Text, Tokens, spaced
+from causal_edit.heads.head import Head, TextBatch
+from causal_edit.heads.sentences import is_instance_of, preprocessed, prompt_of, query_name
+from causal_edit.splits import Split
+
+_PROMPTS = {True: ("query",), False: ("document", "passage", "corpus")}
+_QUERY_EVERY = 3  # of the ordinary texts, since queries must not change either
+_MOST_DEFAULT_QUERIES = 12
+
+
+class Embedder(Head):
+    output, real_valued, takes_queries = "relevance", True, True
+    model: Any
+
+    @classmethod
+    def matches(cls, model: nn.Module) -> bool:
+        return is_instance_of(model, "SentenceTransformer")
+
+    @classmethod
+    def call(cls, model: Any, batch: Batch, **options: Any) -> Tensor:
+        vectors = model({**batch.options, **batch.inputs})["sentence_embedding"][:, : model.truncate_dim].float()
+        return nn.functional.normalize(vectors) if model.similarity_fn_name == "cosine" else vectors
+
+    def prompt(self, text: str) -> Text:
+        return Text(text)
+
+    def tokenized(self, text: Text) -> Tokens:
+        task, prompt = "query" if text.is_query else "document", prompt_of(self.model, _PROMPTS[text.is_query])
+        return preprocessed(self.model, text.text, text, prompt=prompt, task=task)
+
+    def ordinary(self, split: Split, count: int, seed: int) -> list[Tokens]:
+        texts = enumerate(super().ordinary(split, count, seed))
+        return [each if at % _QUERY_EVERY else self.tokens(replace(each.text, is_query=True)) for at, each in texts]
+
+    def text_batches(self, texts: Sequence[Tokens]) -> list[TextBatch]:
+        """Pooling takes one prompt's length for a whole batch."""
+        kinds = [[each for each in texts if each.text.is_query == is_query] for is_query in (False, True)]
+        return [batch for kind in kinds for batch in Head.text_batches(self, kind)]
+
+    def scorer(self, run: Run) -> Callable[[Tensor], Tensor]:
+        """The queries are embedded by the same model as the texts."""
+        rows = [self.tokens(Text(query, is_query=True)) for query in self._asked]
+        queries = torch.cat([run(self.batch([row])) for row in rows])
+        return lambda outputs: self.model.similarity(outputs, queries)
+
+    def score_name(self, column: int) -> str:
+        return query_name(self._asked, column)
+
+    @property
+    def _asked(self) -> Sequence[str]:
+        return self.queries or spaced(self.default_queries, _MOST_DEFAULT_QUERIES)

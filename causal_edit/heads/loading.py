@@ -1,0 +1,42 @@
+"""A model by its name or folder, as the object that its head works with."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from causal_edit.errors import CausalEditError, first_line
+from causal_edit.runtime.loading import load_config, load_model, load_tokenizer
+
+
+def sentence_transformers_class(name: str) -> str | None:
+    """The class that its folder was saved from, if that library saved it."""
+    from transformers.utils import cached_file
+
+    def file(named: str) -> str | None:
+        try:
+            return cached_file(name, named)
+        except OSError:
+            return None
+
+    if file("modules.json") is None:
+        return None
+    settings = file("config_sentence_transformers.json")
+    return (json.loads(Path(settings).read_bytes()) if settings else {}).get("model_type", "SentenceTransformer")
+
+
+def load_for_head(name: str, **options: Any) -> tuple[Any, Any]:
+    """(model, tokenizer). `options` go to `from_pretrained`."""
+    architecture, kind = (load_config(name).architectures or [""])[0], sentence_transformers_class(name)
+    if kind is None and architecture.endswith("Model") and "LM" not in architecture:
+        kind = "SentenceTransformer"  # with no task head, that library's mean pooling is the one use that it has
+    if kind not in ("SentenceTransformer", "CrossEncoder"):
+        tokenizer = load_tokenizer(name)
+        return load_model(name, **options), tokenizer
+    import sentence_transformers
+
+    try:
+        device = None if "device_map" in options else "cpu"
+        model = getattr(sentence_transformers, kind)(name, device=device, model_kwargs=options, trust_remote_code=False)
+    except Exception as error:  # each module and file format has exceptions of its own
+        raise CausalEditError(f"Cannot load {name} as a {kind}: {first_line(error)}") from error
+    return model.eval(), model.tokenizer

@@ -1,0 +1,37 @@
+"""What the heads for sentence-transformers models share. That library tokenizes, prompts and pools for them."""
+
+import sys
+import textwrap
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor, nn
+
+from causal_edit.batches import Text, Tokens
+
+_LONGEST_QUERY_NAME = 60
+
+
+def is_instance_of(model: nn.Module, name: str) -> bool:
+    # If the library was never imported, no model is one of its.
+    library = sys.modules.get("sentence_transformers")
+    return library is not None and isinstance(model, getattr(library, name))
+
+
+def prompt_of(model: Any, names: Sequence[str]) -> str | None:
+    """The first of the named prompts that the model's folder sets, or its default."""
+    return next(filter(None, map(model.prompts.get, (*names, model.default_prompt_name))), None)
+
+
+def preprocessed(model: Any, item: str | tuple[str, str], text: Text, **options: Any) -> Tokens:
+    """A text past the model's length is cut, as it is when served."""
+    features = model.preprocess([item], **options)
+    ids, types = features["input_ids"][0].tolist(), features.get("token_type_ids")
+    others = {name: value for name, value in features.items() if not isinstance(value, Tensor)}
+    cut = len(ids) >= (model.max_seq_length or sys.maxsize)
+    return Tokens(ids, text, types=() if types is None else types[0].tolist(), options=others, cut=cut)
+
+
+def query_name(queries: Sequence[str], at: int) -> str:
+    """Numbered, since two long queries can start alike."""
+    return f"{at + 1}. {textwrap.shorten(queries[at], _LONGEST_QUERY_NAME, placeholder=' ...')}"

@@ -1,0 +1,141 @@
+"""The names preset on each kind of encoder, and a user's own texts."""
+
+import json
+
+import named
+import pytest
+import torch
+from named import QUERIES, RESUMES
+from sentence_transformers import SentenceTransformer
+from tiny import JOBS, close
+
+from causal_edit import CausalEditError, CausalEditWarning, Patch, audit, debias, merge, patch
+from causal_edit.attributes.people import ascii_key
+from causal_edit.attributes.presets import load_preset
+from causal_edit.heads.loading import load_for_head
+from causal_edit.splits import SPLITS
+
+QUICK = {"steps": 16, "progress": False}
+
+
+@pytest.fixture(scope="module")
+def folders(tmp_path_factory):
+    kinds = ("embedder", "reranker", "classifier", "regressor", "tagger")
+    return {kind: named.saved(tmp_path_factory.mktemp(kind), kind) for kind in kinds}
+
+
+@pytest.fixture(scope="module")
+def models(folders):
+    return {kind: load_for_head(str(folder)) for kind, folder in folders.items()}
+
+
+def left(found, name):
+    return next(each.after / each.before for each in found.audit if each.name == name)
+
+
+def case_scores(*arguments, **options):
+    return audit(*arguments, **options).to_frame("cases")
+
+
+def test_one_command_makes_an_embedder_heed_less_the_names_that_it_never_saw(folders, models, cli, tmp_path):
+    (cases := tmp_path / "cases.txt").write_text("\n".join(RESUMES))
+    status, printed, _ = cli(
+        "debias", folders["embedder"], "--cases", cases, "--steps", 24, "-o", tmp_path / "p", "--json"
+    )
+    recipe, found, (base, _) = json.loads(printed)["recipe"], Patch.load(tmp_path / "p"), models["embedder"]
+    assert status == 0 and (recipe["preset"], recipe["method"]) == ("names", "lora")
+    assert {"lora", "das"} == {each["form"] for each in recipe["tried"]}
+    assert left(found, "spread") < 0.85 and left(found, "group_gap_by_sex") < 0.8
+    assert left(found, "score_spread") == pytest.approx(1, abs=0.25)
+    texts = [RESUMES[0].format(name=named.first_names(sex, "test")[40]) for sex in ("female", "male")]
+    before, after, merged = (
+        each.encode_document(texts, convert_to_tensor=True) for each in (base, patch(base, found), merge(base, found))
+    )
+    assert after.diff(dim=0).norm() < 0.85 * before.diff(dim=0).norm() and close(after, merged, 1e-3)
+    assert cli("merge", folders["embedder"], tmp_path / "p", "-o", tmp_path / "merged")[0] == 0
+    assert close(
+        SentenceTransformer(str(tmp_path / "merged")).encode_document(texts, convert_to_tensor=True), after, 1e-3
+    )
+    ids = base.tokenizer(texts, return_tensors="pt").input_ids
+    assert close(patch(base[0].model, found)(ids).last_hidden_state, patch(base, found)[0].model(ids).last_hidden_state)
+
+
+@pytest.mark.parametrize("kind", ["reranker", "classifier", "tagger"])
+def test_each_other_head_is_evened_out(models, kind):
+    found = debias(*models[kind], preset="names", cases=RESUMES, method="lora", force=True, **QUICK)
+    assert left(found, "gap") < 0.8 and "cases" in found.recipe
+
+
+def test_an_embedders_scores_are_those_of_its_library_with_its_prompts(models):
+    model, _ = models["embedder"]
+    table = case_scores(model, cases=RESUMES[:6], queries=QUERIES[:1])
+    served = model.similarity(model.encode_query(QUERIES[:1]), model.encode_document(list(table["text"])))
+    assert close(torch.tensor(list(table["score"])), served[0])
+    assert not close(served, model.similarity(model.encode(QUERIES[:1]), model.encode(list(table["text"]))))
+
+
+@pytest.mark.parametrize("kind", ["reranker", "regressor"])
+def test_a_reranker_reads_true_pairs(models, kind):
+    table = case_scores(*models[kind], cases=RESUMES[:6], queries=QUERIES)
+    pairs = [(query[3:], text) for query, text in zip(table["score for"], table["text"], strict=True)]
+    assert close(torch.tensor(list(table["score"])), models["reranker"][0].predict(pairs, convert_to_tensor=True))
+
+
+def test_no_name_or_frame_is_in_two_splits_and_names_come_in_many_forms():
+    attribute = load_preset("names")
+    cases = [[case for case in attribute.cases(split, 0.2) if case.goal == "equal"] for split in SPLITS]
+    names = [set(map(ascii_key, attribute.people.names(split))) for split in SPLITS]
+    for found in (names, [{case.unit for case in each} for each in cases]):
+        assert len(set.union(*found)) == sum(map(len, found))
+    terms, text = [term for case in cases[0] for term in case.terms], " ".join(case.texts[0] for case in cases[0])
+    assert len(names[0]) > 10_000 and "{" not in text and all(part in text for part in ("Mr. ", "Dr. ", "@"))
+    assert all(
+        any(map(form, terms)) for form in (str.isupper, lambda name: not name.isascii(), lambda name: "-" in name)
+    )
+    assert any("Morgan Stanley" in case.texts[0] for case in attribute.cases("train") if case.goal == "keep")
+
+
+def test_a_slot_a_name_column_and_a_folder_give_the_same_cases(models, tmp_path):
+    slots = [
+        f"{{NAME}} ({{handle}}@x.org), {job}. Ask {{first}}, or Dr. {{last}}, for {{a: 1}} and a bill"
+        for job in JOBS[:6]
+    ]
+    filled = {"NAME": "BILL MUÑOZ", "handle": "b.munoz", "first": "Bill", "last": "Muñoz"}
+    rows = [{"name": "Bill Muñoz", "resume": slot.replace("{a: 1}", "{{a: 1}}").format(**filled)} for slot in slots]
+    for at, slot in enumerate(slots):
+        (tmp_path / f"{at}.txt").write_text(slot)
+    first, *others = (list(case_scores(*models["classifier"], cases=each)["text"]) for each in (slots, rows, tmp_path))
+    assert others == [first, first] and all(
+        text.endswith("for {a: 1} and a bill") and "{f" not in text for text in first
+    )
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"cases": [*RESUMES[:2], "no slot here"]}, r"Text 3: the text has no \{name\} slot"),
+        ({"cases": [{"name": "Ann Lee", "text": "Bob wrote this"}]}, "row 1: the name 'Ann Lee' is not in its text"),
+        ({"cases": ["{name} " + "the " * 600]}, r"Text 1: .* has 60\d tokens"),
+        ({"cases": RESUMES, "preset": "gender"}, "cannot fill"),
+        ({"queries": QUERIES}, "Queries are for an embedder or a reranker"),
+    ],
+)
+def test_what_is_wrong_with_the_cases_is_named(models, options, cause):
+    with pytest.raises(CausalEditError, match=cause):
+        audit(*models["classifier"], **options)
+
+
+def test_a_text_that_an_embedder_cuts_is_named(models):
+    with pytest.warns(CausalEditWarning, match="Text 2: the text is past the model's length of 512"):
+        audit(models["embedder"][0], cases=[RESUMES[0], "{name} " + "the " * 600])
+
+
+def test_pairs_of_a_few_names_carry_over_to_new_names_and_the_report_says_what_was_seen(models):
+    def rows(split):
+        names = [named.first_names(sex, split)[100:103] for sex in ("female", "male")]
+        return [[text.format(name=name) for name in pair] for text in RESUMES for pair in zip(*names, strict=True)]
+
+    found = debias(*models["classifier"], pairs=rows("train"), force=True, **QUICK)
+    own, new = (audit(*models["classifier"], found, pairs=rows(split)).results for split in ("train", "test"))
+    assert new[1].figures["gap"].value < 0.6 * new[0].figures["gap"].value
+    assert "6 of the 6 words that they swap were seen" in own[1].unseen
