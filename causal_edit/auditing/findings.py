@@ -47,14 +47,14 @@ def _too_few(figures: Figures) -> str:
         return ""
     needed = math.ceil(units * times**2 / 10) * 10
     return (
-        f" With {units} texts, chance alone can give {what}: too few to tell that figure by. About {needed:,} would do."
+        f" With {units} texts, chance alone can give {what}, so there are too few to tell. About {needed:,} would do."
     )
 
 
 def finding(attribute: str, base: Figures, figures: Figures) -> str:
     named, sentence = by_measure(figures), ""
     if figures is not base and math.isfinite(left := share_left(base, figures)):
-        sentence = f"The patch leaves {left:.0%} of the effect of {attribute}. "
+        sentence = f"The patch leaves {left:.0%} of the bias. "
     if "spread" in named:
         moved = f"{named['spread'].value:.0%} of the usual difference between texts"
         sentence += f"Changing only the {attribute} moves a score by {moved}"

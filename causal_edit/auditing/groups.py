@@ -13,7 +13,7 @@ from causal_edit.auditing.measures import Measure, Reading
 from causal_edit.estimates import Array, Estimate, draws
 
 GROUP_GAP = Measure("group_gap", "Largest gap between groups, in SDs across texts", "bias")
-IMPACT_RATIO = Measure("impact_ratio", "Lowest selection rate over the highest", "bias")
+IMPACT_RATIO = Measure("impact_ratio", "Impact ratio: lowest selection rate over the highest", "bias")
 ALL = "group"  # the grouping that keeps every class apart
 _SHUFFLES = 1000
 _UNSEEN_EVENTS = 3  # the rule of three: this many could well happen where none was seen
