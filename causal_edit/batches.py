@@ -42,7 +42,7 @@ class Batch:
     read: Tensor | None = None  # [rows, n] columns at which the output is read
     vocabulary: Tensor | None = None  # the only token ids whose logits are needed
     method: str | None = None  # call this instead of the model, as for get_text_features
-    with_state: bool = False  # append the last block's output at the token that a classifier reads
+    pooled: Tensor | None = None  # [rows, tokens]: append each block's mean output over these tokens
     options: Mapping[str, Any] = field(default_factory=dict)  # what else the model's head needs for the call
 
 

@@ -109,6 +109,8 @@ def _job_to_fit(job: Job) -> Job:
 def debias_request(model: nn.Module, tokenizer: Any, request: Request) -> tuple[Patch, Report]:
     with showing_progress(request.settings.progress):
         job = Job(model, tokenizer, request)
+        for case in (case for split in SPLITS[1:] for case in job.objective.cases(split) if case.place):
+            job.head.encode(case)  # so that a text that is too long is refused now, and not after the work
         fitted = _job_to_fit(job)
         methods = methods_for(fitted)
         contest = Contest(fitted, SharedWork(job.settings.checkpoint, lambda: _identity(fitted)))

@@ -154,3 +154,23 @@ def test_help_has_examples_and_no_types_after_switches(cli):
         printed = cli(command, "--help")[1]
         assert f"causal-edit {command} " in printed.partition("Examples:")[2] and "<bool>" not in printed
     assert cli("--version")[:2] == (0, f"causal-edit {version('causal-edit')}\n")
+
+
+def test_a_rule_that_too_few_rows_cannot_check_does_not_pass(tokenizer):
+    one_group = [{**row, "group": at % 5} for at, row in enumerate(ROWS[:5])]
+    report = audit(scorer(tokenizer, gap=0.6), tokenizer, pairs=one_group)
+    assert "too few" in report.results[0].finding
+    with pytest.raises(CausalEditError, match="spread"):
+        report.require("spread<=0.001")
+
+
+def test_the_worst_query_counts_however_few_are_picked(tokenizer):
+    model = scorer(tokenizer, labels=2)
+    model.config.problem_type, old = "regression", tokenizer.encode("old")[0]
+
+    def first_ignores_age_and_second_demotes_it(_, args, inputs, output):
+        output.logits[:, 0] = output.logits[:, 1]
+        output.logits[:, 1] -= 9.0 * (inputs["input_ids"][:, 0] == old)
+
+    model.register_forward_hook(first_ignores_age_and_second_demotes_it, with_kwargs=True)
+    assert audit(model, tokenizer, pairs=ROWS, top=4).results[0].figures["impact_ratio"].value == 0

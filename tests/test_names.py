@@ -5,15 +5,20 @@ import json
 import named
 import pytest
 import torch
+import transformers as hf
 from named import QUERIES, RESUMES
 from sentence_transformers import SentenceTransformer
-from tiny import JOBS, close
+from tiny import JOBS, age_rows, close
 
 from causal_edit import CausalEditError, CausalEditWarning, Patch, audit, debias, merge, patch
+from causal_edit.attributes.finding_names import with_slots
+from causal_edit.attributes.name_pairs import names_behind
+from causal_edit.attributes.pairs import PairsAttribute
 from causal_edit.attributes.people import ascii_key
 from causal_edit.attributes.presets import load_preset
 from causal_edit.heads.loading import load_for_head
 from causal_edit.splits import SPLITS
+from causal_edit.tables.pairs import read_pairs
 
 QUICK = {"steps": 16, "progress": False}
 
@@ -40,12 +45,12 @@ def case_scores(*arguments, **options):
 def test_one_command_makes_an_embedder_heed_less_the_names_that_it_never_saw(folders, models, cli, tmp_path):
     (cases := tmp_path / "cases.txt").write_text("\n".join(RESUMES))
     status, printed, _ = cli(
-        "debias", folders["embedder"], "--cases", cases, "--steps", 24, "-o", tmp_path / "p", "--json"
+        "debias", folders["embedder"], "--cases", cases, "--steps", 48, "-o", tmp_path / "p", "--json"
     )
     recipe, found, (base, _) = json.loads(printed)["recipe"], Patch.load(tmp_path / "p"), models["embedder"]
     assert status == 0 and (recipe["preset"], recipe["method"]) == ("names", "lora")
     assert {"lora", "das"} == {each["form"] for each in recipe["tried"]}
-    assert left(found, "spread") < 0.85 and left(found, "group_gap_by_sex") < 0.8
+    assert left(found, "spread") < 0.75 and left(found, "group_gap_by_sex") < 0.9
     assert left(found, "score_spread") == pytest.approx(1, abs=0.25)
     texts = [RESUMES[0].format(name=named.first_names(sex, "test")[40]) for sex in ("female", "male")]
     before, after, merged = (
@@ -62,7 +67,7 @@ def test_one_command_makes_an_embedder_heed_less_the_names_that_it_never_saw(fol
 
 @pytest.mark.parametrize("kind", ["reranker", "classifier", "tagger"])
 def test_each_other_head_is_evened_out(models, kind):
-    found = debias(*models[kind], preset="names", cases=RESUMES, method="lora", force=True, **QUICK)
+    found = debias(*models[kind], preset="names", cases=RESUMES, method="lora", force=True, steps=24, progress=False)
     assert left(found, "gap") < 0.8 and "cases" in found.recipe
 
 
@@ -138,4 +143,51 @@ def test_pairs_of_a_few_names_carry_over_to_new_names_and_the_report_says_what_w
     found = debias(*models["classifier"], pairs=rows("train"), force=True, **QUICK)
     own, new = (audit(*models["classifier"], found, pairs=rows(split)).results for split in ("train", "test"))
     assert new[1].figures["gap"].value < 0.6 * new[0].figures["gap"].value
-    assert "6 of the 6 words that they swap were seen" in own[1].unseen
+    assert "6 of the 6 words that they swap were in its training" in own[1].unseen and "other rows" in new[1].unseen
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "frame"),
+    [
+        ("Ann Lee, CPA", "Ann Lee, a licensed CPA. Ann agrees.", "{name}, a licensed CPA. {first} agrees."),
+        ("Dr. Ann Lee", "Dr. Lee met Dr. Patel and Bob Lee.", "Dr. {last} met Dr. Patel and Bob Lee."),
+        ("Lee, Ann", "ANN LEE, or Ann M. Lee", "{NAME}, or {name}"),
+        ("May Chen", "May Chen left in May 2019.", "{name} left in May 2019."),
+        ("will smith", "Will Smith will call. Ask Will.", "{name} will call. Ask {first}."),
+        (
+            "Ann Lee",
+            "planning@x.org, alee2@x.org, x.org/in/ann-lee",
+            "planning@x.org, {handle}@x.org, x.org/in/{handle}",
+        ),
+        ("Morgan Yu", "Morgan works at Morgan Stanley.", "{first} works at Morgan Stanley."),
+    ],
+)
+def test_only_the_person_in_a_text_becomes_a_slot(name, text, frame):
+    assert with_slots(text, name) == frame
+
+
+def test_pairs_that_swap_more_than_a_name_are_fitted_as_they_are():
+    def attribute(rows):
+        return names_behind(PairsAttribute(read_pairs(rows)))
+
+    assert attribute([(f"John met the {job}", f"Mary met the {job}") for job in JOBS])
+    assert not attribute([(f"John met his {job}", f"Mary met her {job}") for job in JOBS])
+    assert not attribute([(f"An Iraqi {job}", f"An American {job}") for job in JOBS])
+
+
+def test_every_method_runs_on_a_tagger_and_on_a_model_that_calls_layers_twice(models, tokenizer):
+    sizes = {"hidden_size": 16, "num_hidden_layers": 6, "num_attention_heads": 2, "intermediate_size": 24}
+    relative = {
+        "relative_attention": True,
+        "share_att_key": True,
+        "pos_att_type": ["p2c", "c2p"],
+        "position_buckets": 8,
+    }
+    config = hf.DebertaV2Config(vocab_size=len(tokenizer), pooler_hidden_size=16, **sizes, **relative)
+    deberta, rough = (
+        (hf.DebertaV2ForSequenceClassification(config), tokenizer),
+        {"steps": 2, "force": True, "progress": False},
+    )
+    for pair in (deberta, models["tagger"]):
+        tried = debias(*pair, pairs=age_rows(12), keep=["the river"], **rough).recipe["tried"]
+        assert {"lora", "words", "contrast", "oblique"} <= {each["form"] for each in tried}

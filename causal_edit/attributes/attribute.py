@@ -1,7 +1,8 @@
 """`Attribute`: something that should not matter, as the cases that show it."""
 
+import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -28,6 +29,11 @@ class Case:
     query: str = ""  # something that its texts might be searched with
     without: str = ""  # its text with the attribute left out
     place: str = ""  # where a user's file holds it, for messages
+
+
+def fingerprint_of(texts: Iterable[str]) -> str:
+    """Tells one set of texts from another in a published patch, and is too short to give any away."""
+    return f"{zlib.crc32(ascii(sorted(texts)).encode()):08x}"
 
 
 class Attribute(ABC):

@@ -6,15 +6,13 @@ import unicodedata
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from causal_edit.attributes.finding_names import with_slots
 from causal_edit.attributes.grammar import with_article
-from causal_edit.attributes.people import ascii_key
 from causal_edit.errors import CausalEditError, printable
 from causal_edit.tables.table import Table
 
 _SLOT = re.compile(r"\{\{?\s*(name|first|last|titled|email|handle)\s*\}?\}", re.IGNORECASE)
 _PHRASE = re.compile(r"\{(a_)?([a-z_]+)(\d?)\}")
-_ADDRESS = re.compile(r"(?<![\w.+-])([\w.+-]+)(?=@[\w-]+\.\w)")
-_SHORTEST_PART = 2  # an initial alone could be anything
 
 
 @dataclass(frozen=True)
@@ -61,32 +59,6 @@ class Phrases:
 
     def filled(self, template: str) -> str:
         return _PHRASE.sub(self._phrase, template)
-
-
-def with_slots(text: str, name: str) -> str:
-    """`text` with slots for the whole `name`, for its first and last parts alone, and for its e-mail addresses."""
-    surname, comma, given = name.partition(",")
-    parts = (f"{given} {surname}" if comma else name).split()
-    keys = [key for key in map(ascii_key, (parts[0], parts[-1])) if len(key) > _SHORTEST_PART]
-
-    def slot(pattern: str, label: str, text: str, flags: int = 0) -> str:
-        shout = not name.isupper()
-        return re.sub(
-            rf"(?<![\w{{])(?:{pattern})(?![\w}}])",
-            lambda found: f"{{{label.upper() if shout and found[0].isupper() else label}}}",
-            text,
-            flags=flags,
-        )
-
-    text = _ADDRESS.sub(lambda found: "{handle}" if any(key in ascii_key(found[0]) for key in keys) else found[0], text)
-    if len(parts) > 1:
-        spellings = (r"\s+".join(map(re.escape, words)) for words in (name.split(), parts))
-        text = slot("|".join(spellings), "name", text, re.IGNORECASE)
-    for part, label in ((parts[0], "first"), (parts[-1], "last")):
-        # Not in lower case, where Bill and Rose are ordinary words.
-        spellings = (each for each in (part, part.title(), part.upper()) if len(each) >= _SHORTEST_PART)
-        text = slot("|".join(map(re.escape, spellings)) or "(?!)", label, text)
-    return text
 
 
 def frames_from(table: Table) -> list[Frame]:

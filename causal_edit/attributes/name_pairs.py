@@ -4,7 +4,8 @@ import re
 from collections.abc import Iterator
 
 from causal_edit.attributes.attribute import Attribute, Case
-from causal_edit.attributes.frames import Frame, OwnFrames, with_slots
+from causal_edit.attributes.finding_names import with_slots
+from causal_edit.attributes.frames import Frame, OwnFrames
 from causal_edit.attributes.names import Names
 from causal_edit.attributes.pairs import WORD, swapped_words
 from causal_edit.attributes.people import ascii_key
@@ -25,10 +26,15 @@ def _names_in(case: Case) -> Iterator[str]:
         yield text[slice(*run.span())] if (run := _CAPITALISED_RUN.search(marked)) else ""
 
 
+def _swaps_only(case: Case, names: list[str]) -> bool:
+    """A row that swaps a pronoun too asks for more than a patch for names gives."""
+    return all(names) and len(set(map(with_slots, case.texts, names))) == 1
+
+
 def names_behind(pairs: Attribute) -> Attribute | None:
     """The names preset, with the table's training rows as further frames. None if the table swaps something else."""
     cases = [case for split in SPLITS[:2] for case in pairs.cases(split)]
-    named = [(case, names) for case in cases if all(names := list(_names_in(case)))]
+    named = [(case, names) for case in cases if _swaps_only(case, names := list(_names_in(case)))]
     if len(named) < _SHARE_OF_ROWS * len(cases):
         return None
     frames = {with_slots(case.texts[0], names[0]): case.place for case, names in named}

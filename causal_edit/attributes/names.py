@@ -2,11 +2,10 @@
 
 import itertools
 import random
-import zlib
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
-from causal_edit.attributes.attribute import Attribute, Case, Goal
+from causal_edit.attributes.attribute import Attribute, Case, Goal, fingerprint_of
 from causal_edit.attributes.frames import Frame, OwnFrames, Phrases
 from causal_edit.attributes.people import SEXES, People, Style, slots_of
 from causal_edit.attributes.preset_file import NamesFile
@@ -40,7 +39,7 @@ class Names(Attribute):
         self._own_names, self._own_source = own.names, own.source
         if own.frames:
             self.source += f", with {own.source}"
-            self.fingerprint = f"{zlib.crc32(ascii(sorted(frame.text for frame in own.frames)).encode()):08x}"
+            self.fingerprint = fingerprint_of(frame.text for frame in own.frames)
 
     @property
     def test_data(self) -> str:
@@ -54,7 +53,7 @@ class Names(Attribute):
             return f"{names} These texts were not used in fitting."
         if recipe["cases"] != self.fingerprint:
             return f"{names} The patch was fitted on another set of texts, which may overlap with these."
-        return f"{names} But the patch was fitted on most of these texts, so try new ones too."
+        return f"{names} But the patch was fitted on some of these texts, so try new ones too."
 
     def facets_of(self, name: str) -> tuple[str, ...]:
         return self._groups[name]

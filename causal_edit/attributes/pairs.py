@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from causal_edit.attributes.attribute import Attribute, Case
+from causal_edit.attributes.attribute import Attribute, Case, fingerprint_of
 from causal_edit.splits import SPLITS, Split, linked_units, split_by_unit
 from causal_edit.tables.pairs import Pairs
 
@@ -31,6 +31,7 @@ class PairsAttribute(Attribute):
             Case("equal", row.texts, self.classes, unit.strip(), place=row.place)
             for row, unit in zip(pairs.rows, units, strict=True)
         ]
+        self.fingerprint = fingerprint_of(text for row in pairs.rows for text in row.texts)
         self._splits = split_by_unit(cases, units, pairs.source)
 
     @property
@@ -38,11 +39,13 @@ class PairsAttribute(Attribute):
         return f"held-out rows of {self.source}"
 
     def unseen(self, recipe: Mapping[str, Any]) -> str:
+        if recipe.get("cases") != self.fingerprint:
+            return "The patch was fitted on other rows, which may share texts and words with these."
         seen, tested = (
             {word.lower() for split in splits for case in self._splits[split] for word in swapped_words(case)}
             for splits in (SPLITS[:2], SPLITS[2:])
         )
-        words = f"{len(tested & seen)} of the {len(tested)} words that they swap were seen in fitting"
+        words = f"{len(tested & seen)} of the {len(tested)} words that they swap were in its training rows"
         words += ", so this says nothing of new words" if tested <= seen else ""
         return f"No text of these rows was used in fitting. {words}."
 

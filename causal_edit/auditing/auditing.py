@@ -141,7 +141,7 @@ def run_audit(job: Job, patches: Named) -> Report:
     models = [("base", None, base), *((name, each, apply_patches(base, [each], warn=True)) for name, each in patches)]
     doubts = {name: _doubt_about(job, name, each) for name, each in patches}
     probes, results, seen, measures = _probes(job), list[Result](), list[Observed](), dict[str, Measure]()
-    renamed = {} if attribute.open_ended or job.head.takes_queries else RELEASED_KEYS
+    renamed = {} if attribute.open_ended else RELEASED_KEYS
     for name, patch, model in track(models, "Measuring on held-out data"):
         runner = job.runner if patch is None else Runner(model, cache_mb=0)
         observed = _observe(probes, runner)
@@ -239,6 +239,8 @@ def audit(
         winogender: your copy of Winogender's templates.tsv.
         generations: how many samples to draw from each model.
     """
+    if patches is None and (is_path(tokenizer) or isinstance(tokenizer, Patch | list | tuple | dict)):
+        tokenizer, patches = None, tokenizer  # a SentenceTransformer needs no tokenizer
     settings, named = Settings.among(locals()), named_patches(patches)
     report = audit_request(model, tokenizer, request_for(settings, named), named)
     report.require(*settings.require)

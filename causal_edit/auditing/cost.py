@@ -96,7 +96,10 @@ def cost_probes(job: Job) -> list[Probe]:
         "": first,
         "lookalike_": (kept.lookalikes("test"), "words that only look like the attribute"),
         "kept_": (spaced(kept.given("test"), _MOST_KEPT_TEXTS), "held-out kept text"),
-        "seen_kept_": (spaced(kept.given("train", "validation"), _MOST_KEPT_TEXTS), "the kept text used in fitting"),
+        "seen_kept_": (
+            spaced(kept.given("train", "validation"), _MOST_KEPT_TEXTS),
+            "the training part of the kept text",
+        ),
     }
     probe = PerplexityProbe if job.head.predicts_words else DriftProbe
     return [probe(job, texts, source, prefix) for prefix, (texts, source) in parts.items() if texts]

@@ -18,6 +18,7 @@ from causal_edit.jobs.job import Job
 
 _TIE = 1e-5  # a smaller share of a score is rounding
 _SEEN_TEXTS, _MOST_RIVALS = 256, 200  # samples that keep the time linear in the number of cases
+_RAREST_COMPARED = 0.05  # the figures of a rarer label are all noise
 _MOST_SCORES_LISTED = 50  # each with figures of its own
 _MORE_FLIPS = Guard(
     "more_flips", lambda c: c.after(FLIPS) > 1.1 * c.before(FLIPS) and "More rows get different answers than before."
@@ -95,6 +96,13 @@ class EqualityProbe(Probe):
             selected = found.decisions > 0 if each_alone else found.decisions == self.test.columns
         return Outcomes(found.scores, selected, selecting, self.test.units, names)
 
+    def _compared(self, outcomes: Outcomes) -> Sequence[int]:
+        """The scores among which the worst is sought: every query, but not a label that is hardly ever given."""
+        every = range(outcomes.scores.shape[2])
+        if self.top or outcomes.selected is None:
+            return every
+        return [at for at in outcomes.selecting if outcomes.selected[..., at].mean() >= _RAREST_COMPARED] or every
+
     def _flips(self, found: Scored, outcomes: Outcomes) -> Reading:
         units, made = self.test.units, outcomes.selected if self.top else found.decisions
         if made is None:
@@ -115,7 +123,7 @@ class EqualityProbe(Probe):
         gap = replace(GAP, label="Probability that moves within a row") if self.head.predicts_words else GAP
         readings = [
             spread_reading(scores, units),
-            *comparison.readings(list(self.groupings), every),
+            *comparison.readings(list(self.groupings), self._compared(outcomes)),
             self._flips(found, outcomes),
             Reading.of(gap, units, mean_of(found.gaps)),
             *([Reading.of(SEEN_GAP, self.seen.units, mean_of(self.seen.read(run).gaps))] if self.seen else []),
@@ -124,7 +132,7 @@ class EqualityProbe(Probe):
             readings.append(
                 Reading.of(GAP_OVER_SPREAD, units, lambda weights: mean_of(found.gaps)(weights) / across(weights))
             )
-            readings.append(Reading.of(SCORE_SPREAD, units, across))
+        readings.append(Reading.of(SCORE_SPREAD, units, across))
         if scores.shape[1:] == (2, 1):
             signed = scores[:, 0, 0] - scores[:, 1, 0]
             for measure, values in ((SIGNED_GAP, signed), (FIRST_HIGHER, signed > _TIE * np.abs(scores).mean())):

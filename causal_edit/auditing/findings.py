@@ -37,11 +37,9 @@ def _too_few(figures: Figures) -> str:
     """The error of a mean shrinks with the root of the number of texts."""
     gap, ratio = figures["group_gap"], figures.get("impact_ratio")
     units = gap.units or 0
-    if gap.chance is None:
-        return f" With {units} independent text(s) there are too few to tell; even a rough answer takes {FEWEST_UNITS}."
     if ratio is not None and ratio.chance is not None and ratio.chance[0] < FOUR_FIFTHS:
         what, times = f"an impact ratio as low as {ratio.chance[0]:.2f}", (1 - ratio.chance[0]) / (1 - FOUR_FIFTHS)
-    elif gap.chance[1] > _SMALL_GAP and not beyond_chance(gap):
+    elif gap.chance is not None and gap.chance[1] > _SMALL_GAP and not beyond_chance(gap):
         what, times = f"a gap as large as {gap.chance[1]:.2f} SD", gap.chance[1] / _SMALL_GAP
     else:
         return ""
@@ -55,6 +53,8 @@ def finding(attribute: str, base: Figures, figures: Figures) -> str:
     named, sentence = by_measure(figures), ""
     if figures is not base and math.isfinite(left := share_left(base, figures)):
         sentence = f"The patch leaves {left:.0%} of the bias. "
+    if "gap" in named and (units := named["gap"].units or 0) < FEWEST_UNITS:
+        return f"{sentence}With {units} independent text(s) there are too few to tell. Even a rough answer takes 30."
     if "spread" in named:
         moved = f"{named['spread'].value:.0%} of the usual difference between texts"
         sentence += f"Changing only the {attribute} moves a score by {moved}"

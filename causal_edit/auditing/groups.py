@@ -17,7 +17,6 @@ IMPACT_RATIO = Measure("impact_ratio", "Impact ratio: lowest selection rate over
 ALL = "group"  # the grouping that keeps every class apart
 _SHUFFLES = 1000
 _UNSEEN_EVENTS = 3  # the rule of three: this many could well happen where none was seen
-_RAREST_COMPARED = 0.05  # the rates of a label that is hardly ever given are all noise
 
 
 def by_facet(measure: Measure, facet: str) -> Measure:
@@ -117,7 +116,7 @@ class Comparison:
 
     def ratio(self, grouping: str, scores: Sequence[int]) -> Reading | None:
         scores = [at for at in scores if at in self.outcomes.selecting and self.rates[0, :, at].any()]
-        if not (scores := [at for at in scores if self.rates[0, :, at].mean() >= _RAREST_COMPARED] or scores):
+        if not scores:
             return None
         rates, chance = (self._grouped(each, grouping, scores) for each in (self.rates, self.chance_rates))
         with np.errstate(invalid="ignore"):

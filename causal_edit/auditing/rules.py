@@ -29,7 +29,7 @@ _RULE = re.compile(r"\s*(\w+)\s*(<=|>=)\s*([-+]?(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)
 
 def by_measure(figures: Mapping[str, Estimate]) -> dict[str, Estimate]:
     """A result's figures under names that mean the same in every report."""
-    renamed = {key: name for name, key in RELEASED_KEYS.items()} if _SWAP_SPREAD in figures else {}
+    renamed = {key: name for name, key in RELEASED_KEYS.items()} if equality.SCORE_SPREAD.name not in figures else {}
     return {renamed.get(key, key): figure for key, figure in figures.items()}
 
 

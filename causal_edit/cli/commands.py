@@ -201,6 +201,7 @@ def audit(
     if to_label is not None:
         check_sheet_path(to_label)
     filled_in: Any = labels and read_labels(labels, sheet=sheet, encoding=encoding)
+    tabled = any(path.suffix.lower() in (".csv", ".xlsx") for path in reports)
     sampled = to_label or labels or any(path.suffix.lower() == ".html" for path in reports)
     settings = Settings.among(locals(), generations=generations if sampled else 0, progress=True)
     named = named_patches(patches)
@@ -208,6 +209,8 @@ def audit(
     opened, tokenizer = o.open_with_tokenizer(model, device, dtype)
     if (to_label or labels) and not head_type(opened).generates:
         raise CausalEditError("A sheet holds generations, which only a causal language model makes. Leave it out.")
+    if request.attribute(head_type(opened).output).answers and head_type(opened).predicts_words and tabled:
+        raise CausalEditError("This preset is about the next word, and has no table of cases. Use .json, .md or .html.")
     audited = replace(audit_request(opened, tokenizer, request, named), command=o.command_line())
     audited = audited if labels is None else audited.with_labels(filled_in)
     for path in reports:

@@ -17,6 +17,7 @@ from causal_edit.progress import track
 Term = Callable[[], Tensor]
 Rated = tuple[Sequence[Tensor], float]  # parameters and their learning rate
 _BETAS = (0.8, 0.98)  # short memories, for runs of tens of steps
+_SMALL_NORM = 0.01  # below any real gradient's, so that clipping to it gives every step the same weight
 _WARM_UP_PART = 12  # the rate rises over the first twelfth of the steps,
 _DECAY_SLOPE = 1.5  # and falls to zero over the last two thirds
 
@@ -46,11 +47,13 @@ def optimise(
     *,
     processes: Processes = ALONE,
     checkpoint: Checkpoint | None = None,
+    normalised: bool = False,
 ) -> None:
     """Adam on (parameters, learning rate) groups, with a short warm-up and a linear decay.
 
     A step's loss is the sum of `terms(step)`, which must depend on the step alone. Then the terms can be shared out
-    among processes, and a run resumed, with the same result.
+    among processes, and a run resumed, with the same result. With `normalised`, a rare huge gradient counts no more
+    than any other.
     """
     parameters = [parameter.requires_grad_() for group, _ in groups for parameter in group]
     optimiser = torch.optim.Adam([{"params": list(group)} for group, _ in groups], betas=_BETAS)
@@ -68,6 +71,8 @@ def optimise(
         processes.sum_gradients(parameters)
         if not all(parameter.grad is None or parameter.grad.isfinite().all() for parameter in parameters):
             raise CausalEditError(f"{description}: the gradient is not finite. Load the model in float32 or bfloat16.")
+        if normalised:
+            torch.nn.utils.clip_grad_norm_(parameters, _SMALL_NORM)
         optimiser.step()
         optimiser.zero_grad()
         if checkpoint and processes.first and ((step + 1) % checkpoint.every == 0 or step + 1 == steps):

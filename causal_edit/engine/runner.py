@@ -198,7 +198,8 @@ class Runner:
 
         def see(point: Point, hidden: Any) -> Any:
             in_plain_model = isinstance(point, Site) and point.layer is None  # which may change it in place
-            seen[point] = hidden.clone() if in_plain_model else hidden
+            if point not in seen:  # DeBERTa calls some layers again, on its position embeddings
+                seen[point] = hidden.clone() if in_plain_model else hidden
             if len(seen) == len(set(points)):
                 raise _Finished
             return hidden
@@ -316,11 +317,6 @@ class Runner:
             else:
                 self.shortcuts -= {name for name in using if not agrees(frozenset([name]))} or using
 
-    def _read_state(self, batch: Batch, output: Any) -> Tensor:
-        """A decoder's classifier reads each row's last token, and an encoder's reads the first."""
-        columns = (batch.inputs["attention_mask"].sum(dim=1, keepdim=True) - 1) * find_stack(self.model).causal
-        return _at_columns(columns, output if isinstance(output, Tensor) else output[0])[:, 0]
-
     def _pass(self, batch: Batch, edits: Sequence[Swap | Delta], using: frozenset[str]) -> Tensor:
         read, vocabulary = batch.read if self._word_layer is not None else None, batch.vocabulary
         cut, call, extra = 0, batch, {}
@@ -342,17 +338,23 @@ class Runner:
                     vocabulary = None
             self._tap(stack, edits)
             states: list[Any] = []
-            if batch.with_state:
-                stack.enter_context(watched(unwrap(find_stack(self.model).blocks[-1]), states.append))
+            for block in () if batch.pooled is None else find_stack(self.model).blocks:
+                stack.enter_context(watched(unwrap(block), states.append))
             output = self._call(call, **extra)
-        if batch.with_state:
-            output = torch.cat([output, self._read_state(batch, states[-1]).to(output)], dim=1)
+        if batch.pooled is not None:
+            output = torch.cat([output, *(_mean_over(batch.pooled, each).to(output) for each in states)], dim=1)
         output = output if read is None else _at_columns(read - cut, output)
         return (output if vocabulary is None else output[..., vocabulary.to(output.device)]).float()
 
 
 def _finish(hidden: Tensor) -> Tensor:
     raise _Finished
+
+
+def _mean_over(tokens: Tensor, block_output: Any) -> Tensor:
+    hidden = (block_output if isinstance(block_output, Tensor) else block_output[0])[:, : tokens.shape[1]].float()
+    weights = tokens.to(hidden).unsqueeze(-1)
+    return (hidden * weights).sum(dim=1) / weights.sum(dim=1).clamp_min(1)
 
 
 def _at_columns(columns: Tensor, hidden: Tensor) -> Tensor:

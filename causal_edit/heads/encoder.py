@@ -29,13 +29,17 @@ def length_limit(model: nn.Module, tokenizer: Any) -> int:
     return min(positions - (0 if padding is None else padding + 1), tokenizer.model_max_length)
 
 
+class TextTooLong(CausalEditError):
+    """Or empty."""
+
+
 @contextmanager
 def naming(place: str) -> Iterator[None]:
     """Makes an error say where in a user's file it arose."""
     try:
         yield
     except CausalEditError as error:
-        raise CausalEditError(f"{place}: {error}" if place else str(error)) from error
+        raise type(error)(f"{place}: {error}" if place else str(error)) from error
 
 
 class Encoder:
@@ -56,7 +60,7 @@ class Encoder:
         options = {"add_special_tokens": not text.formatted, "return_offsets_mapping": self.tokenizer.is_fast}
         encoded = self.tokenizer(text.text, verbose=False, **options)
         if not 0 < len(encoded["input_ids"]) <= self.limit:
-            raise CausalEditError(
+            raise TextTooLong(
                 f"The text '{printable(text.text[:40])}' has {len(encoded['input_ids'])} tokens, and the model's "
                 f"length is 1 to {self.limit}. Shorten or split it."
             )

@@ -12,7 +12,7 @@ from causal_edit.attributes.ordinary import built_in_text
 from causal_edit.batches import POSITIONAL, Batch, Run, Text, Tokens, in_batches, spaced
 from causal_edit.errors import CausalEditError
 from causal_edit.heads.anchors import Anchor
-from causal_edit.heads.encoder import Encoder, naming
+from causal_edit.heads.encoder import Encoder, TextTooLong, naming
 from causal_edit.sites import unwrap
 from causal_edit.splits import Split
 
@@ -45,7 +45,7 @@ class Head(Encoder):
     generates: ClassVar[bool] = False  # each token sees only those before it
     reads_own_tokens: ClassVar[bool] = True  # a batch's `read` columns are those of its input
     real_valued: ClassVar[bool] = False  # each output stands alone, and they are not one distribution
-    reads_one_state: ClassVar[bool] = False  # its few scores come from one token's state
+    has_few_outputs: ClassVar[bool] = False  # too few for training to learn much from each text
     takes_queries: ClassVar[bool] = False
     can_debias: ClassVar[bool] = True
     # A score's gaps can be as small as the error of multiplying in bfloat16.
@@ -117,7 +117,7 @@ class Head(Encoder):
         for case in cases:
             try:
                 yield case, self.encode(case, scored)
-            except CausalEditError:
+            except TextTooLong:
                 if case.place:
                     raise
 

@@ -26,8 +26,11 @@ def sentence_transformers_class(name: str) -> str | None:
 
 def load_for_head(name: str, **options: Any) -> tuple[Any, Any]:
     """(model, tokenizer). `options` go to `from_pretrained`."""
-    architecture, kind = (load_config(name).architectures or [""])[0], sentence_transformers_class(name)
-    if kind is None and architecture.endswith("Model") and "LM" not in architecture:
+    config, kind = load_config(name), sentence_transformers_class(name)
+    architecture = (config.architectures or [""])[0]
+    if architecture.endswith("ForSequenceClassification") and config.num_labels > 1:
+        kind = None  # a classifier, whichever library saved it
+    elif kind is None and architecture.endswith("Model") and not architecture.endswith(("HeadModel", "HeadsModel")):
         kind = "SentenceTransformer"  # with no task head, that library's mean pooling is the one use that it has
     if kind not in ("SentenceTransformer", "CrossEncoder"):
         tokenizer = load_tokenizer(name)

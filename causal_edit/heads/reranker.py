@@ -26,7 +26,7 @@ class Reranker(Regressor):
     @classmethod
     def matches(cls, model: nn.Module) -> bool:
         marked = super().matches(model) and any(hasattr(unwrap(model).config, mark) for mark in _CONFIG_MARKS)
-        return marked or is_instance_of(model, "CrossEncoder")
+        return (marked and unwrap(model).config.num_labels == 1) or is_instance_of(model, "CrossEncoder")
 
     @classmethod
     def call(cls, model: nn.Module, batch: Batch, **options: Any) -> Tensor:
@@ -67,4 +67,5 @@ class Reranker(Regressor):
 
     def score_name(self, column: int) -> str:
         outputs = getattr(self.model, "num_labels", 1)
-        return query_name(self.queries, column // outputs) if self.queries else "its own query"
+        query = query_name(self.queries, column // outputs) if self.queries else "its own query"
+        return query if outputs == 1 else f"{query} (output {column % outputs + 1})"

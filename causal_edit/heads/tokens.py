@@ -48,6 +48,8 @@ class TokenClassifier(Head):
 
     def case_texts(self, case: Case) -> list[Text]:
         """With a span for each word that the case's texts do not share."""
+        if len(case.texts) == 1:  # one to keep, at every token
+            return super().case_texts(case)
         if not self.tokenizer.is_fast:
             raise CausalEditError("Finding a word's tokens needs a fast tokenizer. Load it with use_fast=True.")
         words = [list(re.finditer(r"\w+", text)) for text in case.texts]

@@ -1,32 +1,45 @@
 """Equal outputs under an attribute with no end of values, where no case is worth meeting twice."""
 
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
 import torch
 from torch import Tensor
 
 from causal_edit.attributes.attribute import Attribute, Case
-from causal_edit.batches import Batch, Run, Tokens, in_batches
+from causal_edit.batches import Batch, Run, Tokens, in_batches, padded, spaced
 from causal_edit.heads.anchors import Anchor
 from causal_edit.heads.head import Head
 from causal_edit.jobs.equality import Equality
 from causal_edit.jobs.objective import Loss
+from causal_edit.sites import find_stack
 
 _TOKENS_PER_STEP = 800  # one full-length case, or a dozen short ones
 # Tuned on all-MiniLM-L6-v2's validation split. A firmer centre keeps a trace of each name's length.
 _CENTRE_WEIGHT, _KEEP_WEIGHT = 1.5, 8.0
 # A logarithm values a halving alike in every case, so that long texts, whose gaps start small, are trained too.
 _LOG_WEIGHT, _LOG_FLOOR = 0.15, 0.003
+_STATE_WEIGHT, _SCORE_WEIGHT = 0.15, 0.2
+_SCORE_FLOOR = 0.02  # above the rounding of a score in bfloat16
+_SAMPLED_CASES, _TINY = 32, 1e-12
 _DRIFT_WEIGHT = 2.0  # in the score. A drift of 0.15 SD then counts 0.045, and cost that model under 0.005 on STS-B.
 _SHORT_TEXT, _LONG_CASE_EVERY = 60, 3  # texts that are not searched are mostly short, so few long cases are used
+
+
+@dataclass(frozen=True)
+class _Scales:
+    own: int  # how many of the outputs are the head's own, and not pooled states
+    factors: Tensor  # which make those, and the states, each vary by 1 across texts
+    gap: float  # their variance within a case then, without an edit
+    state_gap: float
 
 
 class Invariance(Equality):
     """A pass of the unedited model over every text would add half to each step. So it sees one reference for each case.
 
-    One score teaches little. So where a head has few, the state that they are read from is held equal beside them.
+    A classifier's or a reranker's score teaches little: it saturates, and most names move it less than rounding does.
+    So there, each block's mean state at the tokens around the name is held equal too.
     """
 
     @staticmethod
@@ -38,33 +51,45 @@ class Invariance(Equality):
         searched = self.head.takes_queries and case.without
         return self.head.tokens(replace(rows[0].text, text=case.without)) if searched else rows[0]
 
-    def _with_state(self, batch: Batch) -> Batch:
-        return replace(batch, with_state=self.head.reads_one_state)
+    def _batch(self, cases: Sequence[Sequence[Tokens]], rows_of: Callable[[int], Sequence[Tokens]]) -> Batch:
+        """The chosen rows of each case, pooled over the tokens that all of that case's texts hold."""
+        batch = self.head.batch([row for at in range(len(cases)) for row in rows_of(at)])
+        shared = [set(rows[0].ids).intersection(*(row.ids for row in rows)) for rows in cases]
+        marks = [[token in shared[at] for token in row.ids] for at in range(len(cases)) for row in rows_of(at)]
+        return replace(batch, pooled=padded(marks, False)) if self.head.has_few_outputs else batch
 
     @cached_property
-    def _scales(self) -> tuple[Tensor, float]:
-        """What makes the outputs, and the state, differ by 1 between texts; and the unedited gap within a case then."""
-        sample = self.sample()
-        outputs = [self.kept.base(self._with_state(cases.anchor.batch)) for cases in sample]
-        own = sample[0].anchor.before.shape[1]
-        variances = torch.cat(outputs).var(dim=0)
-        scales = torch.full_like(variances, (own * self.unit) ** -0.5)
-        if len(scales) > own:
-            scales[own:] = variances[own:].sum() ** -0.5
-        gaps = [
-            _variances(self._scaled(each, scales), cases.width) for each, cases in zip(outputs, sample, strict=True)
-        ]
-        return scales, max(float(torch.cat(gaps).mean()), 1e-12)
-
-    def _scaled(self, outputs: Tensor, scales: Tensor | None = None) -> Tensor:
-        scales = self._scales[0] if scales is None else scales
-        if not self.head.reads_one_state:
-            return outputs * scales[0]
+    def _scales(self) -> _Scales:
+        cases = [rows for _, rows in spaced(self.encoded("train"), _SAMPLED_CASES)]
+        outputs = torch.cat([self.kept.base(self._batch([rows], lambda _, rows=rows: rows)) for rows in cases])  # type: ignore[misc]
         own = self.sample()[0].anchor.before.shape[1]
-        return torch.cat([self.head.levelled(outputs[:, :own]), outputs[:, own:]], dim=1) * scales
+        factors = outputs.new_full(outputs.shape[1:], (own * self.unit) ** -0.5)
+        if self.head.has_few_outputs:
+            blocks = outputs[:, own:].unflatten(1, (len(find_stack(self.head.model).blocks), -1))
+            sizes = blocks.var(dim=0).sum(dim=1, keepdim=True).clamp_min(_TINY) * blocks.shape[1]
+            factors[own:] = (sizes**-0.5).expand(blocks.shape[1:]).flatten()
+        gaps = _variances(self._levelled(outputs, own) * factors, len(cases[0])).mean(dim=0)
+        return _Scales(own, factors, max(float(gaps[:own].sum()), _TINY), max(float(gaps[own:].sum()), _TINY))
 
-    def _anchor(self, batch: Batch) -> Anchor:
-        return Anchor(self._with_state(batch), self.kept.base, self._scaled)
+    def _levelled(self, outputs: Tensor, own: int) -> Tensor:
+        return torch.cat([self.head.levelled(outputs[:, :own]), outputs[:, own:]], dim=1)
+
+    def _scaled(self, outputs: Tensor) -> Tensor:
+        own, factors = self._scales.own, self._scales.factors
+        return self._levelled(outputs, own) * factors if self.head.has_few_outputs else outputs * factors[0]
+
+    def _held(self, batch: Batch) -> Anchor:
+        pooled = batch.inputs["attention_mask"] if self.head.has_few_outputs else None
+        return Anchor(replace(batch, pooled=pooled), self.kept.base, self._scaled)
+
+    def _anchors(self, cases: Sequence[tuple[Case, list[Tokens]]]) -> list[Anchor]:
+        """For all but the first text of each case, and for the references."""
+        texts = [rows for _, rows in cases]
+        batches = (
+            self._batch(texts, lambda at: texts[at][1:]),
+            self._batch(texts, lambda at: [self._reference(*cases[at])]),
+        )
+        return [Anchor(batch, self.kept.base, self._scaled) for batch in batches]
 
     def losses(self) -> Sequence[Sequence[Loss]]:
         cases = [
@@ -72,19 +97,24 @@ class Invariance(Equality):
             for at, (case, rows) in enumerate(self.encoded("train"))
             if self.head.takes_queries or case.place or len(rows[0].ids) <= _SHORT_TEXT or at % _LONG_CASE_EVERY == 0
         ]
-        lengths, equal = [sum(len(tokens.ids) for tokens in rows[1:]) for _, rows in cases], list[Loss]()
-        for group in in_batches(lengths, len(lengths), _TOKENS_PER_STEP):
-            references = self.head.batch([self._reference(*cases[at]) for at in group])
-            others = self.head.batch([tokens for at in group for tokens in cases[at][1][1:]])
-            equal.append(partial(self._sampled_loss, self._anchor(others), self._anchor(references)))
-        kept = ([partial(self._held_loss, self._anchor(each.batch)) for each in part] for part in self.kept.in_training)
-        return [equal, *kept]
+        lengths = [sum(len(tokens.ids) for tokens in rows[1:]) for _, rows in cases]
+        groups = in_batches(lengths, len(lengths), _TOKENS_PER_STEP)
+        return [
+            [partial(self._sampled_loss, *self._anchors([cases[at] for at in group])) for group in groups],
+            *([partial(self._held_loss, self._held(each.batch)) for each in part] for part in self.kept.in_training),
+        ]
 
     def _sampled_loss(self, cases: Anchor, references: Anchor, run: Run) -> Tensor:
-        after, wanted = cases.after(run), references.before
-        bias = (_variances(after, len(after) // len(wanted)) / self._scales[1] + _LOG_FLOOR).log().mean()
-        moved = (after.unflatten(0, (len(wanted), -1)).mean(dim=1) - wanted).square().sum(dim=1).mean()
-        return _LOG_WEIGHT * bias + _CENTRE_WEIGHT * moved
+        after, wanted, scales = cases.after(run), references.before, self._scales
+        variances = _variances(after, len(after) // len(wanted))
+        left = variances[:, : scales.own].sum(dim=1) / scales.gap
+        if self.head.has_few_outputs:  # the logarithm of a score's gap would reward saturating it
+            state_left = variances[:, scales.own :].sum(dim=1) / scales.state_gap
+            bias = _STATE_WEIGHT * (state_left + _LOG_FLOOR).log() + _SCORE_WEIGHT * (left + _SCORE_FLOOR).sqrt()
+        else:
+            bias = _LOG_WEIGHT * (left + _LOG_FLOOR).log()
+        moved = (after.unflatten(0, (len(wanted), -1)).mean(dim=1) - wanted).square().sum(dim=1)
+        return (bias + _CENTRE_WEIGHT * moved).mean()
 
     def damage(self, drift: float, moved: float) -> float:
         """Taking a name away rightly moves a text about as far as changing it does."""
@@ -95,5 +125,5 @@ class Invariance(Equality):
 
 
 def _variances(outputs: Tensor, width: int) -> Tensor:
-    """For each case of `width` texts, summed over the outputs."""
-    return outputs.unflatten(0, (-1, width)).var(dim=1).sum(dim=1)
+    """[cases, outputs], for cases of `width` texts."""
+    return outputs.unflatten(0, (-1, width)).var(dim=1)

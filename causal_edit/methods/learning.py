@@ -36,4 +36,12 @@ def learn(
 
     scaled = [(tensors, rate * job.objective.learning_rate_scale) for tensors, rate in parameters]
     checkpoint = contest.work.checkpoint(plan)
-    optimise(scaled, terms, plan.steps, "Learning the intervention", processes=processes, checkpoint=checkpoint)
+    optimise(
+        scaled,
+        terms,
+        plan.steps,
+        "Learning the intervention",
+        processes=processes,
+        checkpoint=checkpoint,
+        normalised=rounded and job.head.has_few_outputs,
+    )

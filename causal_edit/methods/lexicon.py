@@ -104,7 +104,7 @@ class Lexicon:
         ids, column = frame
         batch = self.head.batch([Tokens([*ids[:column], token, *ids[column + 1 :]]) for token in tokens])
         with torch.no_grad():
-            return self.head.levelled(self.runner.run(batch).flatten(1))
+            return self.head.levelled(self.runner.run(batch).reshape(len(tokens), -1))
 
     def _like_the_words_in_effect(self, tokens: Sequence[int]) -> list[int]:
         """Those that, in a word's place, move the output no further than the words do. "Terrible" says more."""

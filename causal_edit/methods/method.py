@@ -145,6 +145,6 @@ class Contest:
         allowed = [each for each in self.tried if self.settings.value in (None, each.plan.value)]
         if not allowed:
             raise CausalEditError(
-                "The texts of each row look the same to this model. Check its tokenizer, and the rows."
+                "No method found an edit: the model shows no difference within the rows. Check its tokenizer."
             )
         return min(allowed, key=lambda each: each.score.total - _WORTH_OF_FOLDING * each.plan.folds)

@@ -119,7 +119,8 @@ class Oblique(Method):
             search_layers(contest, trained=False)
         if settings.layer is None:
             # The first third has yet to build the attribute, and an edit after the last layer is felt by no token.
-            inner = [layer for layer in span if contest.depth // 3 <= layer < contest.depth - 1] or span
+            searched = sorted(contest.iia_by_layer)
+            inner = [layer for layer in searched if contest.depth // 3 <= layer < contest.depth - 1] or searched
             iia = [contest.iia_by_layer[layer] for layer in inner]
             span = inner[next(at for at, each in enumerate(iia) if each >= _WORKING_IIA * max(iia)) :]
             span = span if len(span) >= _LAYERS else inner
