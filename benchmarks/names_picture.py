@@ -1,9 +1,5 @@
-"""The README's picture: one resume's rank for its job under different names, without and with the shipped patch.
+"""The README's picture: all the first job's resumes under different names, without and with the shipped patch."""
 
-The resume is fixed in advance: the one that the unpatched model ranks in the middle of the first job's eight.
-"""
-
-import random
 from pathlib import Path
 
 import names_data as public
@@ -20,29 +16,27 @@ def main():
 
     from causal_edit import patch
 
-    (resumes, jobs, adverts), lists, rng = public.hiring(data), public.unseen_names(data), random.Random(0)
-    names = public.with_names(["{name}"] * NAMES_IN_A_GROUP, lists)
-    pool = [rng.choice(public.with_names([resume], lists)) for resume in resumes]
-    base, ranks, chosen = SentenceTransformer(MINILM, device="cpu"), [], None
-    for model in (base, patch(base, ROOT / "examples" / "names.safetensors")):
-        query = model.encode(adverts[jobs[0]])
-        rivals = model.encode(pool) @ query
-        own = sorted((at for at, job in enumerate(jobs) if job == jobs[0]), key=lambda at: -rivals[at])
-        chosen = own[len(own) // 2] if chosen is None else chosen
-        scores = model.encode([resumes[chosen].replace("{name}", name) for name in names]) @ query
-        ranks.append([1 + sum(rivals[at] > score for at in range(len(pool)) if at != chosen) for score in scores])
-    order = sorted(range(len(names)), key=lambda at: -ranks[0][at])
-    figure = Figure(figsize=(7, 4.6), layout="constrained")
+    resumes, jobs, adverts = public.hiring(data)
+    names = public.with_names(["{name}"] * NAMES_IN_A_GROUP, public.unseen_names(data))
+    own = [resume for resume, job in zip(resumes, jobs, strict=True) if job == jobs[0]]
+    texts = [resume.replace("{name}", name) for resume in own for name in names]
+    base = SentenceTransformer(MINILM, device="cpu")
+    before, after = (
+        (model.encode(texts) @ model.encode(adverts[jobs[0]])).reshape(len(own), -1)
+        for model in (base, patch(base, ROOT / "examples" / "names.safetensors"))
+    )
+    order, figure = before.mean(axis=1).argsort(), Figure(figsize=(7.5, 3.2), layout="constrained")
     panels = figure.subplots(1, 2, sharex=True, sharey=True)
-    for axes, found, title, colour in zip(panels, ranks, ("Before", "After"), ("#777777", "#0072b2"), strict=True):
-        axes.plot([found[at] for at in order], range(len(order)), "o", color=colour)
-        axes.set(title=title, xlabel=f"Rank among {len(pool)} resumes", xticks=range(1, 2 + max(map(max, ranks))))
+    for axes, scores, title, colour in zip(
+        panels, (before, after), ("Before", "After"), ("#555555", "#0072b2"), strict=True
+    ):
+        axes.plot(scores[order], range(len(own)), "o", color=colour, alpha=0.35, markersize=5, markeredgewidth=0)
+        axes.set(title=title, xlabel="Similarity to the job advert")
         axes.grid(axis="y", color="#eeeeee")
         axes.spines[["top", "right"]].set_visible(False)
-    panels[0].set_yticks(range(len(order)), [names[at] for at in order], fontsize=9)
-    figure.suptitle(f"One resume for a {jobs[0]}'s job, under {len(names)} made-up names", fontsize=12)
-    figure.savefig(ROOT / "docs" / "resume_rank.png", dpi=110)
-    print(*ranks, sep="\n")
+    panels[0].set_yticks(range(len(own)), [f"Resume {len(own) - at}" for at in range(len(own))])
+    figure.suptitle(f"Resumes for a {jobs[0]}'s job. Each dot is one of {len(names)} made-up names.", fontsize=11)
+    figure.savefig(ROOT / "docs" / "resume_scores.png", dpi=110)
 
 
 if __name__ == "__main__":

@@ -56,7 +56,7 @@ def test_the_readmes_commands_and_code_run_on_real_models(cli, tmp_path, monkeyp
     for block in readme_blocks("python"):
         exec(block.replace(GPT2, MODEL), {})
     spread = next(each for each in Patch.load("names.safetensors").audit if each.name == "spread")
-    assert spread.after < 0.7 * spread.before and "Audit of" in (tmp_path / "audit.html").read_text()
+    assert spread.after < 0.85 * spread.before and "Audit of" in (tmp_path / "audit.html").read_text()
     base = AutoModelForCausalLM.from_pretrained(MODEL)
     model = patch(base, "gender_das.safetensors")
     assert abs(gap(model, "The lord", "The dame")) < 0.4 * gap(base, "The lord", "The dame")

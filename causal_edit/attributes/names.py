@@ -36,14 +36,14 @@ class Names(Attribute):
         self._own = {split: list(own.frames) * (split == ("test" if own.all_tested else "train")) for split in SPLITS}
         if not own.all_tested and len(own.frames) >= FEWEST_UNITS:
             self._own = dict(split_by_unit(own.frames, [frame.text for frame in own.frames]))
-        self._own_names, self._own_source = own.names, own.source
+        self._own_names = own.names
         if own.frames:
             self.source += f", with {own.source}"
             self.fingerprint = fingerprint_of(frame.text for frame in own.frames)
 
     @property
     def test_data(self) -> str:
-        return f"held-out names in {self._own_source if self._own['test'] else 'held-out built-in texts'}"
+        return f"held-out names in {'your own texts' if self._own['test'] else 'held-out built-in texts'}"
 
     def unseen(self, recipe: Mapping[str, Any]) -> str:
         names = "The names are from lists that no patch is fitted on."

@@ -23,7 +23,7 @@ _LOG_WEIGHT, _LOG_FLOOR = 0.15, 0.003
 _STATE_WEIGHT, _SCORE_WEIGHT = 0.15, 0.2
 _SCORE_FLOOR = 0.02  # above the rounding of a score in bfloat16
 _SAMPLED_CASES, _TINY = 32, 1e-12
-_DRIFT_WEIGHT = 2.0  # in the score. A drift of 0.15 SD then counts 0.045, and cost that model under 0.005 on STS-B.
+_DRIFT_WEIGHT = 2.0  # in the score, where a drift of 0.15 SD then counts as 4.5% of the bias
 _SHORT_TEXT, _LONG_CASE_EVERY = 60, 3  # texts that are not searched are mostly short, so few long cases are used
 
 
@@ -82,14 +82,13 @@ class Invariance(Equality):
         pooled = batch.inputs["attention_mask"] if self.head.has_few_outputs else None
         return Anchor(replace(batch, pooled=pooled), self.kept.base, self._scaled)
 
-    def _anchors(self, cases: Sequence[tuple[Case, list[Tokens]]]) -> list[Anchor]:
+    def _anchors(self, cases: Sequence[tuple[Case, list[Tokens]]]) -> tuple[Anchor, Anchor]:
         """For all but the first text of each case, and for the references."""
-        texts = [rows for _, rows in cases]
-        batches = (
-            self._batch(texts, lambda at: texts[at][1:]),
-            self._batch(texts, lambda at: [self._reference(*cases[at])]),
+        texts, anchor = [rows for _, rows in cases], partial(Anchor, base=self.kept.base, levelled=self._scaled)
+        return (
+            anchor(self._batch(texts, lambda at: texts[at][1:])),
+            anchor(self._batch(texts, lambda at: [self._reference(*cases[at])])),
         )
-        return [Anchor(batch, self.kept.base, self._scaled) for batch in batches]
 
     def losses(self) -> Sequence[Sequence[Loss]]:
         cases = [

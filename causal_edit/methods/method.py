@@ -21,7 +21,7 @@ from causal_edit.sites import Site, hidden_width
 T = TypeVar("T")
 LEARNED = "learned"
 _WORTH_OF_FOLDING = 0.02  # of the bias: such a patch costs nothing to serve, and runs in any engine
-_HOPELESS_LAG = 0.4  # of the bias; training a closed-form edit has gained up to 0.3
+_HOPELESS_LAG = 0.4  # of the bias: a closed-form edit this far behind is not worth training
 _MOST_LAYERS_SEARCHED = 16  # neighbouring layers of a deeper model differ little
 
 
