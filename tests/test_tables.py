@@ -221,7 +221,7 @@ def test_xlsx_cells_are_what_the_spreadsheet_shows(saved):
 @pytest.mark.parametrize(
     ("name", "content", "cause"),
     [
-        ("a.csv.gz", gzip.compress(b"young,old\n" * 99)[:-9], "damaged gzip"),
+        ("a.csv.gz", gzip.compress(b"young,old\n" * 99, mtime=0)[:-9], "damaged gzip"),
         ("a.parquet", b"PAR1\x15 cut short", "damaged Parquet"),
         ("a.xlsx", b"PK\x03\x04 cut short", "as xlsx"),
         ("a.xls", b"\xd0\xcf\x11\xe0", "old or encrypted"),
