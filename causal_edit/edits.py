@@ -2,14 +2,14 @@
 
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, fields, replace
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from causal_edit.errors import CausalEditError
-from causal_edit.positions import Positions
-from causal_edit.sites import Site
+from causal_edit.positions import Positions, as_positions
+from causal_edit.sites import Site, as_site
 
 
 def _without_autocast(tensor: Tensor) -> AbstractContextManager:
@@ -35,6 +35,23 @@ def clamp(hidden: Tensor, read: Tensor | None, write: Tensor | None, value: Tens
         return (precise + moves @ write.to(precise)).to(hidden.dtype)
 
 
+def as_tensor(value: Any, name: str) -> Tensor:
+    """A tensor as it is, and an array or nested lists as a float32 copy."""
+    if isinstance(value, Tensor):
+        return value
+    try:
+        return torch.tensor(value.copy() if hasattr(value, "strides") else value, dtype=torch.float32)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise CausalEditError(f"{name} must be a tensor or an array of numbers, not {type(value).__name__}.") from error
+
+
+def _normalise(edit: "Edit", *tensors: str) -> None:
+    """An edit takes a layer's number for a site, and arrays for tensors, as the functions do."""
+    object.__setattr__(edit, "site", as_site(edit.site))
+    for name in tensors:
+        object.__setattr__(edit, name, as_tensor(getattr(edit, name), name))
+
+
 def _shapes(edit: "Edit") -> str:
     return ", ".join(f"{name} {list(tensor.shape)}" for name, tensor in tensors_of(edit).items())
 
@@ -50,13 +67,28 @@ class Clamp:
     positions: Positions = field(default_factory=Positions)
 
     def __post_init__(self) -> None:
+        _normalise(self, "read", "write", "value")
+        object.__setattr__(self, "positions", as_positions(self.positions))
+        if self.site.component == "pattern":
+            raise CausalEditError("An attention pattern has no fixed width to clamp. Use the query, key or heads.")
         shape = self.read.shape
         if len(shape) != 2 or 0 in shape or self.write.shape != shape[::-1] or self.value.shape != shape[1:]:
             raise CausalEditError(
                 f"A clamp needs the shapes read [d, k], write [k, d], value [k], not {_shapes(self)}."
             )
 
+    @classmethod
+    def adding(cls, site: Site | int | str, vector: Any, positions: Positions | str | list[int] = "all") -> "Clamp":
+        """`h + vector` at the chosen tokens: a clamp that reads nothing."""
+        write = as_tensor(vector, "vector")
+        if write.ndim != 1:
+            raise CausalEditError(f"The vector to add must have the shape [d], not {list(write.shape)}.")
+        read = write.new_zeros(len(write), 1)
+        return cls(as_site(site), read, write[None], write.new_ones(1), as_positions(positions))
+
     def __str__(self) -> str:
+        if is_additive(self):
+            return f"Add a vector of norm {(self.value @ self.write).norm():.3g} at {self.site}, on {self.positions}"
         return f"Clamp {self.read.shape[1]} of {self.read.shape[0]} dimensions at {self.site}, on {self.positions}"
 
 
@@ -69,6 +101,7 @@ class Delta:
     up: Tensor = field(repr=False)
 
     def __post_init__(self) -> None:
+        _normalise(self, "down", "up")
         if self.down.ndim != 2 or self.up.ndim != 2 or self.up.shape[1] != self.down.shape[0] or not self.up.numel():
             raise CausalEditError(f"A delta needs the shapes down [r, in] and up [out, r], not {_shapes(self)}.")
 
@@ -90,12 +123,30 @@ class Replace:
     parameter: str
     value: Tensor = field(repr=False)
 
+    def __post_init__(self) -> None:
+        _normalise(self, "value")
+
     def __str__(self) -> str:
         return f"Replace the parameter {self.parameter} {list(self.value.shape)} at {self.site}"
 
 
 Edit = Clamp | Delta | Replace
 AnyEdit = TypeVar("AnyEdit", bound=Edit)
+
+
+def is_additive(edit: Edit) -> bool:
+    return isinstance(edit, Clamp) and not edit.read.any()
+
+
+def scaled_edit(edit: Edit, strength: float) -> Edit:
+    """The edit that makes `strength` times the change."""
+    if isinstance(edit, Replace):
+        raise CausalEditError(f"The edit '{edit}' has no strength: it is made or not. Leave strength at 1.")
+    if isinstance(edit, Delta):
+        return replace(edit, up=strength * edit.up)
+    return (
+        replace(edit, value=strength * edit.value) if is_additive(edit) else replace(edit, write=strength * edit.write)
+    )
 
 
 def tensors_of(edit: Edit) -> dict[str, Tensor]:

@@ -1,5 +1,6 @@
 """Which tokens an edit touches: a closed set of rules that can be saved."""
 
+import numbers
 from dataclasses import dataclass
 from typing import Literal, get_args
 
@@ -8,7 +9,10 @@ from torch import Tensor
 
 from causal_edit.errors import CausalEditError, require_choice
 
-Rule = Literal["all", "after_first", "indices", "token_ids", "last", "last_column"]
+Rule = Literal[
+    "all", "after_first", "indices", "token_ids", "last", "last_column", "prompt", "last_prompt", "generated"
+]
+PROMPT_RULES = ("prompt", "last_prompt", "generated")
 
 
 @dataclass(frozen=True)
@@ -20,6 +24,8 @@ class Positions:
     - `token_ids`: the tokens whose id is in `values`.
     - `last`, `last_column`: the last real token, or the last column even if it is padding. Both depend on what
       comes later, so a model that generates refuses them.
+    - `prompt`, `last_prompt`, `generated`: the tokens that `generate` was given, the last of them, or those that it
+      adds. Outside `generate` the whole input is the prompt, and `generated` is refused.
     """
 
     rule: Rule = "all"
@@ -27,7 +33,9 @@ class Positions:
 
     def __post_init__(self) -> None:
         require_choice("position rule", self.rule, get_args(Rule))
-        object.__setattr__(self, "values", tuple(self.values))
+        given = [self.values] if isinstance(self.values, numbers.Integral) else self.values
+        values = (int(value) if isinstance(value, numbers.Integral) else value for value in given)
+        object.__setattr__(self, "values", tuple(values))
         if bool(self.values) != (self.rule in ("indices", "token_ids")):
             raise CausalEditError("The position rules 'indices' and 'token_ids' need values, and the others take none.")
         if not all(isinstance(value, int) and 0 <= value < 2**31 for value in self.values):
@@ -43,7 +51,13 @@ class Positions:
             return torch.ones_like(index, dtype=torch.bool)
         if self.rule == "after_first":
             return index > 0
-        if self.rule == "last":
+        if self.rule == "prompt":
+            return index >= 0
+        if self.rule == "generated":
+            raise CausalEditError(
+                "Only generate() knows which tokens are generated. Call that, or use the rule 'all' or 'indices'."
+            )
+        if self.rule in ("last", "last_prompt"):
             return index == index.amax(dim=-1, keepdim=True)
         if self.rule == "last_column":
             return (torch.arange(index.shape[-1], device=index.device) == index.shape[-1] - 1).expand_as(index)
@@ -61,7 +75,22 @@ class Positions:
             "token_ids": f"{len(self.values):,} listed token(s) of the vocabulary",
             "last": "the last token",
             "last_column": "the last column",
+            "prompt": "the prompt's tokens",
+            "last_prompt": "the prompt's last token",
+            "generated": "generated tokens",
         }[self.rule]
+
+
+def as_positions(given: object) -> Positions:
+    """A string is a rule, and a number or a list of them gives indices."""
+    given = given.tolist() if hasattr(given, "tolist") else given
+    if isinstance(given, Positions):
+        return given
+    if isinstance(given, str):
+        return Positions(given)  # type: ignore[arg-type]
+    if isinstance(given, int | list | range):
+        return Positions("indices", (given,) if isinstance(given, int) else tuple(given))
+    raise CausalEditError(f"An edit's positions are a rule such as 'all', or a list of indices, not {given!r}.")
 
 
 def index_among_real(attention_mask: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """Which module an edit touches. Sites are found from a model's structure, with no table of architectures."""
 
 import inspect
+import numbers
 import re
 import sys
 from collections.abc import Iterator
@@ -10,10 +11,12 @@ from typing import Any, Literal, get_args
 import torch
 from torch import Tensor, nn
 
+from causal_edit.attention import PROJECTED, count_heads, find_projection
 from causal_edit.errors import CausalEditError, near_matches, require_choice
 
-Component = Literal["output", "input", "attention", "heads", "mlp", "neurons"]
+Component = Literal["output", "input", "attention", "heads", "mlp", "neurons", "query", "key", "value", "pattern"]
 Side = Literal["input", "output"]
+WITH_HEADS = ("heads", *PROJECTED, "pattern")
 
 # Widths alone do not find an output projection: gates, recurrent mixers and learned norms give the same width.
 _ATTENTION_OUTPUT = re.compile(r"(^|\.)(w?o|o_\w+|out\w*|\w+_out|c_proj|proj\w*|dense)($|\.)", re.IGNORECASE)
@@ -28,6 +31,9 @@ class Site:
 
     `output` and `input` are those of the block (the residual stream), or of the module at `path`. `attention` and
     `mlp` are the outputs of the block's two output projections, and `heads` and `neurons` are their inputs.
+    `query`, `key` and `value` are the outputs of those projections, before any rotary embedding or norm, and `pattern`
+    is the attention weights. These and `heads` hold every head, or one: `Site(9, "query", head=6)`. Under
+    grouped-query attention, `key` and `value` number the shared heads.
     `path` counts from the block if there is a `layer`, and from the model if not.
     """
 
@@ -35,13 +41,23 @@ class Site:
     component: Component = "output"
     stack: str | None = None
     path: str | None = None
+    head: int | None = None
 
     def __post_init__(self) -> None:
         require_choice("component", self.component, get_args(Component))
         if self.layer is None and self.path is None:
             raise CausalEditError("A site needs a layer, as in Site(6), or a module path, as in Site(path='net.2').")
-        if self.layer is not None and not isinstance(self.layer, int):
+        if isinstance(self.layer, str):
             raise CausalEditError(f"A layer is a number. For a module, write Site(path={self.layer!r}).")
+        for name in ("layer", "head"):
+            if (number := getattr(self, name)) is not None:
+                if not isinstance(number, numbers.Integral):
+                    raise CausalEditError(f"A site's {name} is one whole number, not {number!r}. Make a Site for each.")
+                object.__setattr__(self, name, int(number))
+        if self.head is not None and self.component not in WITH_HEADS:
+            raise CausalEditError(
+                f"A head needs one of the components {', '.join(WITH_HEADS)}: Site(9, 'heads', head=6)."
+            )
         if self.path is not None and self.component not in ("output", "input"):
             raise CausalEditError("A site with a path takes the component 'output' or 'input'.")
 
@@ -51,13 +67,19 @@ class Site:
 
     def __str__(self) -> str:
         layer = None if self.layer is None else f"layer {self.layer}"
-        return " ".join(part for part in (self.stack, layer, self.path, self.component) if part)
+        head = None if self.head is None else f"(head {self.head})"
+        return " ".join(part for part in (self.stack, layer, self.path, self.component, head) if part)
 
 
 def as_site(site: Site | int | str) -> Site:
     """A number is a layer and a string is a module path."""
     if isinstance(site, Site):
         return site
+    if isinstance(site, list | tuple | range | set):
+        raise CausalEditError(
+            "This takes one site, such as 6, Site(6, 'mlp') or Site(9, 'heads', head=6), and was given several. "
+            "sweep() searches each of a list, and interchange() swaps a list together."
+        )
     return Site(path=site) if isinstance(site, str) else Site(site)
 
 
@@ -81,11 +103,12 @@ class Stack:
 
 @dataclass(frozen=True)
 class Location:
-    """A site, found in one model."""
+    """A site, found in one model. `columns` are its part of the module's activation, if it is not all of that."""
 
     module: nn.Module
     tower: nn.Module
     stack: Stack | None
+    columns: tuple[int, ...] | None = None
 
 
 def is_transformers_model(module: object) -> bool:
@@ -257,6 +280,46 @@ def _output_projection(block: nn.Module, site: Site, width: int | None) -> nn.Mo
     return layers[-1]
 
 
+def _heads_of(block: nn.Module, tower: nn.Module, site: Site) -> tuple[int, int]:
+    """How many query heads the block has, and the width of each."""
+    mixed = linear_widths(_output_projection(block, Site(site.layer, "heads", site.stack), hidden_width(tower)))[0]
+    count = count_heads(attention_modules(block)[0], getattr(tower, "config", None))
+    if count is None or mixed % count:
+        raise CausalEditError(f"Cannot tell how many heads there are at {site}. Choose neurons in their place.")
+    return count, mixed // count
+
+
+def head_count(location: Location, site: Site) -> int:
+    """How many heads `site` holds. Under grouped-query attention, keys and values have fewer than queries."""
+    assert location.stack is not None and site.layer is not None
+    count, width = _heads_of(unwrap(location.stack.blocks[site.layer]), location.tower, site)
+    if site.component == "pattern":
+        return count if site.head is None else 1
+    return (site_width(location, site) or 0) // width
+
+
+def _locate_heads(block: nn.Module, stack: Stack, site: Site) -> Location:
+    count, width = _heads_of(block, stack.tower, site)
+    module, columns = attention_modules(block)[0], list(range(count * width))
+    if site.component == "heads":
+        module = _output_projection(block, site, hidden_width(stack.tower))
+    elif site.component in PROJECTED:
+        layers = dict(linear_layers(module))
+        widths = {name: linear_widths(layer)[1] for name, layer in layers.items()}
+        found = find_projection(widths, site.component, count, width, getattr(stack.tower, "config", None))
+        if found is None:
+            names = ", ".join(name for name, layer in linear_layers(block) if layer in layers.values())
+            raise CausalEditError(f"Cannot tell which outputs are {site}. Give the site a path instead, from: {names}.")
+        module, columns = layers[found[0]], found[1]
+    if site.head is not None:
+        if not 0 <= site.head < len(columns) // width:
+            shared = " Groups of query heads share them." if len(columns) < count * width else ""
+            raise CausalEditError(f"There is no {site}: they are numbered 0 to {len(columns) // width - 1}.{shared}")
+        columns = columns[site.head * width : (site.head + 1) * width]
+    whole = site.component == "pattern" or len(columns) == linear_widths(module)[site.side == "output"]
+    return Location(module, stack.tower, stack, None if whole else tuple(columns))
+
+
 def _by_path(root: nn.Module, path: str, site: Site) -> tuple[str, nn.Module]:
     modules = dict(root.named_modules(remove_duplicate=False))
     # A task head adds the base model's prefix to every path.
@@ -287,6 +350,8 @@ def locate(model: nn.Module, site: Site) -> Location:
     module = unwrap(stack.blocks[site.layer])
     if site.path is not None:
         module = _by_path(module, site.path, site)[1]
+    elif site.head is not None or site.component in (*PROJECTED, "pattern"):
+        return _locate_heads(module, stack, site)
     elif site.component not in ("output", "input"):
         module = _output_projection(module, site, hidden_width(stack.tower))
     return Location(module, stack.tower, stack)
@@ -294,6 +359,8 @@ def locate(model: nn.Module, site: Site) -> Location:
 
 def site_width(location: Location, site: Site) -> int | None:
     """The width of the activation, where it can be known without running the model."""
+    if location.columns is not None:
+        return len(location.columns)
     if is_linear(location.module):
         return linear_widths(location.module)[site.side == "output"]
     blocks = map(unwrap, location.stack.blocks if location.stack else ())

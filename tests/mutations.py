@@ -31,6 +31,17 @@ def every_kind_of_field():
     )
 
 
+def fields_of_version_2():
+    """The patch in tests/formats/v2.safetensors."""
+    vector, axes = (torch.arange(16) % 5 - 2) / 4, torch.eye(8, 2)
+    return Patch(
+        [
+            Clamp.adding(Site(0), vector, "last_prompt"),
+            Clamp(Site(1, "value", head=1), axes, axes.T, vector[:2], Positions("prompt")),
+        ]
+    )
+
+
 def header_of(content):
     length = int.from_bytes(content[:8], "little")
     return json.loads(content[8 : 8 + length]), content[8 + length :]

@@ -18,7 +18,7 @@ from causal_edit.engine.trials import Swap, Trial
 from causal_edit.errors import CausalEditError
 from causal_edit.heads import head_type
 from causal_edit.positions import Positions, index_among_real
-from causal_edit.runtime.hooks import Change, tapped, watched
+from causal_edit.runtime.hooks import Change, site_tapped, tapped, watched
 from causal_edit.runtime.views import make_view
 from causal_edit.sites import (
     Location,
@@ -184,7 +184,7 @@ class Runner:
 
     def _tap(self, stack: ExitStack, edits: Sequence[Swap | Delta]) -> None:
         for edit in edits:
-            stack.enter_context(tapped(self.locate(edit.site).module, edit.site.side, edit))
+            stack.enter_context(site_tapped(self.locate(edit.site), edit.site, edit))
 
     def _record(
         self,
@@ -218,7 +218,7 @@ class Runner:
     def _watch(self, stack: ExitStack, points: Sequence[Point], see: Callable[[Point, Any], Any]) -> None:
         for point in dict.fromkeys(points):
             if isinstance(point, Site):
-                stack.enter_context(tapped(self.locate(point).module, point.side, partial(see, point)))
+                stack.enter_context(site_tapped(self.locate(point), point, partial(see, point)))
             else:
                 stack.enter_context(watched(point, partial(see, point)))
 

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from causal_edit.edits import Clamp, Delta, Replace
 from causal_edit.errors import CausalEditError
 from causal_edit.runtime.applying import PatchLike, as_patches, checked_view, set_parameter, untie_if_split
+from causal_edit.runtime.hooks import widened
 from causal_edit.runtime.saving import holds_patch
 from causal_edit.runtime.sharing import rescales_itself
 from causal_edit.runtime.views import Model
@@ -96,7 +97,7 @@ def merge(
                 f"Cannot merge the edit '{edit}': {obstacle}. Use patch(), or make a patch with debias --mergeable."
             )
         else:
-            by_module.setdefault(module, []).append(edit)
+            by_module.setdefault(module, []).append(widened(edit, locate(merged, edit.site)))
     for module, folded in by_module.items():
         _fold(module, folded)
     untie_if_split(merged)

@@ -13,7 +13,7 @@ from safetensors import SafetensorError
 from torch import Tensor
 
 from causal_edit.errors import CausalEditError, first_line, printable
-from causal_edit.patches.manifest import FORMAT_VERSION, MAX_EDITS, Manifest
+from causal_edit.patches.manifest import FORMAT_VERSION, MAX_EDITS, Manifest, lowest_version
 
 MANIFEST_KEY = "causal_edit"
 MAX_HEADER_BYTES = 4 * 2**20
@@ -85,12 +85,12 @@ def _validate(raw: dict[str, Any]) -> Manifest:
         raise CausalEditError(
             f"The file has format version {version}, newer than this release's {FORMAT_VERSION}. Upgrade causal-edit."
         )
-    if version != FORMAT_VERSION:
+    if version not in range(1, FORMAT_VERSION + 1):
         raise CausalEditError(f"The manifest has no valid format version. {_AGAIN}")
     if isinstance(raw.get("edits"), list) and len(raw["edits"]) > MAX_EDITS:
         raise CausalEditError(f"The patch passes the limit of {MAX_EDITS} edits.")
     try:
-        return Manifest.model_validate_json(_canonical(raw))
+        manifest = Manifest.model_validate_json(_canonical(raw))
     except ValidationError as error:
         first = error.errors()[0]
         place = printable(".".join(map(str, first["loc"])))[:100]
@@ -98,6 +98,9 @@ def _validate(raw: dict[str, Any]) -> Manifest:
         raise CausalEditError(f"The manifest has {cause}: {place}. {_AGAIN}") from error
     except ValueError as error:
         raise CausalEditError(f"The manifest holds NaN or infinity. {_AGAIN}") from error
+    if manifest.format_version < lowest_version([*raw["edits"], *raw["alignments"]]):
+        raise CausalEditError(f"The manifest has a site or a rule that its format version lacks. {_AGAIN}")
+    return manifest
 
 
 def decode(stream: BinaryIO) -> tuple[Manifest, dict[str, Tensor]]:

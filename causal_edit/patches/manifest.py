@@ -1,16 +1,27 @@
 """The schema of a patch file's JSON manifest. docs/format.md describes it."""
 
-from typing import Annotated, Literal
+from collections.abc import Iterable, Mapping
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, JsonValue
 
-from causal_edit.positions import Rule
+from causal_edit.attention import PROJECTED
+from causal_edit.positions import PROMPT_RULES, Rule
 from causal_edit.sites import Component
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # the newest that this release reads
 MAX_EDITS = 4096
 
 Name = Annotated[str, Field(max_length=1024)]
+
+
+def lowest_version(entries: Iterable[Mapping[str, Any]]) -> int:
+    """The format that these edits and alignments need. Writing no higher one lets older releases open the file."""
+    for entry in entries:
+        site, rule = entry["site"], entry.get("positions", {}).get("rule")
+        if "head" in site or site["component"] in (*PROJECTED, "pattern") or rule in PROMPT_RULES:
+            return 2
+    return 1
 
 
 class Record(BaseModel):
@@ -22,6 +33,7 @@ class SiteEntry(Record):
     component: Component
     stack: Name | None
     path: Name | None
+    head: int | None = None
 
 
 class PositionsEntry(Record):

@@ -2,6 +2,7 @@
 
 import hashlib
 import io
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
@@ -10,12 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from causal_edit.edits import Clamp, Delta, Edit, Replace, frozen, frozen_edit, tensors_of
+from causal_edit.edits import Clamp, Delta, Edit, Replace, frozen, frozen_edit, scaled_edit, tensors_of
 from causal_edit.errors import CausalEditError, printable, require_choice
 from causal_edit.files import PATCH, PathLike, write_atomically
 from causal_edit.patches import card, container, hub
 from causal_edit.patches.layout import PATCH_FILE
-from causal_edit.patches.manifest import FORMAT_VERSION, Base, ClampEntry, DeltaEntry, Figure, Manifest
+from causal_edit.patches.manifest import Base, ClampEntry, DeltaEntry, Figure, Manifest, lowest_version
 from causal_edit.patches.sources import Source, find_source
 from causal_edit.positions import Positions
 from causal_edit.sites import Site
@@ -61,7 +62,7 @@ class Patch:
     limits: Sequence[str] = field(default=(), repr=False, kw_only=True)
 
     def __post_init__(self) -> None:
-        if not self.edits or not all(isinstance(edit, Edit) for edit in self.edits):
+        if isinstance(self.edits, Edit) or not self.edits or not all(isinstance(edit, Edit) for edit in self.edits):
             raise CausalEditError("A patch needs a list of one or more Clamp, Delta or Replace edits.")
         object.__setattr__(self, "edits", tuple(map(frozen_edit, self.edits)))
         container.require_finite(self._tensors())
@@ -78,7 +79,7 @@ class Patch:
 
     def _manifest(self) -> dict[str, Any]:
         return {
-            "format_version": FORMAT_VERSION,
+            "format_version": lowest_version(map(_entry, (*self.edits, *self.alignments))),
             "edits": [{"kind": type(edit).__name__.lower(), **_entry(edit)} for edit in self.edits],
             "alignments": [_entry(alignment) for alignment in self.alignments],
             "base": self.base.model_dump(),
@@ -101,6 +102,23 @@ class Patch:
 
     def __str__(self) -> str:
         return "\n".join(map(printable, card.summary(self)))
+
+    def scaled(self, strength: float) -> "Patch":
+        """The patch whose edits each make `strength` times their change: 0 does nothing, and -1 the opposite.
+
+        Its audit would no longer describe it, so that is dropped.
+        """
+        try:
+            factor = math.nan if isinstance(strength, str) else float(strength)
+        except (TypeError, ValueError):
+            factor = math.nan
+        if not math.isfinite(factor):
+            raise CausalEditError(f"A strength is a finite number, not {strength!r}.")
+        if factor == 1:
+            return self
+        earlier = self.recipe.get("strength")
+        recipe = {**self.recipe, "strength": factor * (earlier if isinstance(earlier, float) else 1)}
+        return replace(self, edits=[scaled_edit(edit, factor) for edit in self.edits], recipe=recipe, audit=())
 
     def save(self, path: PathLike) -> None:
         """Write the file atomically. Equal patches give equal bytes."""
@@ -135,11 +153,14 @@ class Patch:
 
 
 def _entry(item: Edit | Subspace) -> dict[str, Any]:
-    return {
+    entry: dict[str, Any] = {
         name: asdict(value) if isinstance(value, Site | Positions) else value
         for name, value in vars(item).items()
         if not isinstance(value, Tensor)
     }
+    if item.site.head is None:  # format version 1 has no such field, and saved models hold digests made without it
+        del entry["site"]["head"]
+    return entry
 
 
 def edits_digest(edits: Sequence[Edit]) -> str:

@@ -92,6 +92,7 @@ def apply_patches(base: Model, patches: Sequence[Patch], *, warn: bool, replace:
 def patch(
     base: Model,
     *patches: PatchLike | Sequence[PatchLike],
+    strength: float | Sequence[float] = 1.0,
     revision: str | None = None,
     token: str | bool | None = None,
 ) -> Model:
@@ -100,5 +101,11 @@ def patch(
     Each patch is a `Patch`, a path, `owner/name` on the Hub or an `hf://` reference; `revision` and `token` are for
     the last two. `base` may be any module, a `SentenceTransformer` and a `CrossEncoder` among them. The view is
     frozen; if it is trained, each weight that gets a gradient is copied first.
+
+    `strength` multiplies the change that each edit makes, as `Patch.scaled` does. A list has one for each patch.
     """
-    return apply_patches(base, as_patches(patches, revision, token), warn=True)
+    loaded = as_patches(patches, revision, token)
+    strengths: Any = strength if isinstance(strength, list | tuple) else [strength] * len(loaded)
+    if len(strengths) != len(loaded):
+        raise CausalEditError(f"There are {len(loaded)} patch(es) but {len(strengths)} strengths. Give one for each.")
+    return apply_patches(base, list(map(Patch.scaled, loaded, strengths)), warn=True)

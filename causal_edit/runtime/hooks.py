@@ -2,7 +2,8 @@
 
 import copy
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -10,9 +11,12 @@ from torch import Tensor, nn
 
 from causal_edit.edits import Clamp, Delta, clamp, frozen_edit
 from causal_edit.errors import CausalEditError
+from causal_edit.positions import PROMPT_RULES
 from causal_edit.runtime.intercepting import Arguments, Interceptor
+from causal_edit.runtime.patterns import pattern_tapped
+from causal_edit.runtime.prompts import follow_prompts
 from causal_edit.runtime.tokens import TokenReader, reader_for
-from causal_edit.sites import Location, Side
+from causal_edit.sites import Location, Side, Site, head_count, linear_widths
 
 Change = Callable[[Tensor], Tensor]
 Observer = Callable[[Clamp | Delta, Tensor, Tensor], None]
@@ -44,11 +48,23 @@ def change_output(output: Any, change: Change) -> Any:
     raise CausalEditError(f"This module returns {type(output).__name__}, not a tensor. Choose a site inside it.")
 
 
+def widened(edit: Clamp | Delta, location: Location) -> Clamp | Delta:
+    """A clamp on some of a layer's columns, such as one head's, as the same clamp on all of them."""
+    if location.columns is None or isinstance(edit, Delta):
+        return edit
+    width, columns = linear_widths(location.module)[edit.site.side == "output"], torch.tensor(location.columns)
+    read, write = (
+        part.new_zeros(width, part.shape[1]).index_copy(0, columns, part) for part in (edit.read, edit.write.T)
+    )
+    return replace(edit, read=read, write=write.T)
+
+
 class Editor(Interceptor):
     """All the edits on one module: clamps on its input, then deltas, then clamps on its output."""
 
     def __init__(self, module: nn.Module) -> None:
         self.edits: list[Clamp | Delta] = []
+        self.widened: list[Clamp | Delta] = []  # each of `edits`, as it is carried out
         self.reader: TokenReader | None = None
         self.observer: Observer | None = None
         self.has_run = False
@@ -88,17 +104,17 @@ class Editor(Interceptor):
             else:
                 edited = self._clamp(edit, hidden)
             if self.observer is not None:
-                self.observer(edit, hidden, edited)
+                self.observer(self.edits[number], hidden, edited)
             return edited
 
         return change
 
     def _on_device(self, number: int, device: torch.device) -> Clamp | Delta:
         if device.type == "cpu":
-            return self.edits[number]
+            return self.widened[number]
         key = (number, str(device))  # a copy for each device, since replicas share one editor
         if key not in self._copies:
-            self._copies[key] = frozen_edit(self.edits[number], device)
+            self._copies[key] = frozen_edit(self.widened[number], device)
         return self._copies[key]
 
     def _clamp(self, edit: Clamp, hidden: Tensor) -> Tensor:
@@ -124,8 +140,12 @@ def install(edit: Clamp | Delta, location: Location, model: nn.Module) -> None:
             if editor.require_run not in parent._forward_hooks.values():
                 parent.register_forward_hook(editor.require_run)
     editor.edits.append(edit)
+    with torch.inference_mode(False), torch.device("cpu"):
+        editor.widened.append(widened(edit, location))
     if isinstance(edit, Clamp) and edit.positions.rule != "all":
         editor.reader = reader_for(location, model)
+        if edit.positions.rule in PROMPT_RULES:
+            follow_prompts(location.tower, model)
         for block in around:
             if editor.reader.follow_checkpoints not in block._forward_pre_hooks.values():
                 block.register_forward_pre_hook(editor.reader.follow_checkpoints)
@@ -146,6 +166,20 @@ def tapped(module: nn.Module, side: Side, change: Change | Delta) -> Iterator[No
         yield
     finally:
         handle.remove()
+
+
+def site_tapped(location: Location, site: Site, change: Change | Delta) -> AbstractContextManager[None]:
+    """`tapped`, for a site that may be some of a layer's columns, or an attention pattern."""
+    if isinstance(change, Delta) or (location.columns is None and site.component != "pattern"):
+        return tapped(location.module, site.side, change)
+    if location.columns is None:
+        return pattern_tapped(location.module, head_count(location, replace(site, head=None)), site.head, change)
+
+    def change_part(hidden: Tensor) -> Tensor:
+        columns = torch.tensor(location.columns, device=hidden.device)
+        return hidden.index_copy(-1, columns, change(hidden.index_select(-1, columns)))
+
+    return tapped(location.module, site.side, change_part)
 
 
 @contextmanager

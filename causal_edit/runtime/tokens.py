@@ -10,8 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from causal_edit.errors import CausalEditError
-from causal_edit.positions import Positions, index_among_real
+from causal_edit.positions import PROMPT_RULES, Positions, index_among_real
 from causal_edit.runtime.intercepting import Arguments, Interceptor
+from causal_edit.runtime.prompts import Prompt, refuse, running_prompt
 from causal_edit.sites import Location, is_transformers_model
 
 _STATE_ARGUMENTS = ("cache", "cache_params", "state", "mems", "past_buckets_states")
@@ -28,6 +29,8 @@ class Call:
     position_ids: Tensor | None
     past: int | Tensor | None  # how many tokens came before, or None if a recurrent state does not say
     causal: bool
+    prompt: Prompt | None = None  # set inside generate
+    scored: bool = False  # whether it has labels for its tokens
     selected: list[tuple[Positions, Tensor]] = field(default_factory=list)
 
     def select(self, positions: Positions, hidden: Tensor) -> Tensor | None:
@@ -49,10 +52,23 @@ class Call:
             )
         if positions.looks_ahead and (self.past is None or self.past > 0):
             raise CausalEditError(f"An edit on {positions} cannot run with a cache. Pass use_cache=False.")
-        token_ids = None if self.token_ids is None else self.token_ids.reshape(shape)
-        index = self._index(positions, shape[1], hidden.device).expand(shape)
-        self.selected.append((positions, positions.select(index, token_ids).reshape(hidden.shape[:-1])))
+        self.selected.append((positions, self._chosen(positions, shape, hidden.device).reshape(hidden.shape[:-1])))
         return self.selected[-1][1]
+
+    def _chosen(self, positions: Positions, shape: torch.Size, device: torch.device) -> Tensor:
+        by_prompt = positions.rule in PROMPT_RULES
+        if by_prompt and self.prompt is not None:
+            past = self._past(positions, shape[1])
+            columns = torch.arange(shape[1], device=device) + (past.to(device) if isinstance(past, Tensor) else past)
+            return self.prompt.select(positions, columns, self.token_ids is None).expand(shape)
+        if by_prompt and (self.past is None or self.past > 0):
+            refuse("this call continues a cache outside generate(). Call generate(), or use the rule 'all'")
+        if by_prompt and self.scored and self.causal:
+            refuse("this call scores a whole text. Use the rule 'all' or 'indices'")
+        index = self._index(positions, shape[1], device).expand(shape)
+        if positions.rule == "last_prompt" and self.mask is None and (index[:, 1:] == 0).any():
+            refuse("this row packs several texts. Give each a row")
+        return positions.select(index, None if self.token_ids is None else self.token_ids.reshape(shape))
 
     def _past(self, positions: Positions, length: int) -> int | Tensor:
         if self.past is not None:
@@ -132,7 +148,8 @@ class TokenReader(Interceptor):
             mask = outer.mask if _is_2d(outer.mask) and not _is_2d(mask) else mask
         position_ids = given.get("position_ids")
         past = _tokens_before(given, padding_known=mask is not None or position_ids is not None)
-        _calls.current[self] = Call(ids, mask, position_ids, past, self.causal)
+        scored = _is_2d(given.get("labels")) or (outer is not None and outer.scored)
+        _calls.current[self] = Call(ids, mask, position_ids, past, self.causal, running_prompt(self.module), scored)
         return args, kwargs
 
     def finish(self) -> None:
