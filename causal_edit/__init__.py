@@ -11,8 +11,10 @@ if TYPE_CHECKING:
     from causal_edit.alignment.aligning import Alignment, align, fix
     from causal_edit.alignment.iit import iit
     from causal_edit.alignment.interventions import interchange, record
+    from causal_edit.alignment.steering import steer
     from causal_edit.alignment.sweeping import sweep
     from causal_edit.alignment.task import Task
+    from causal_edit.alignment.tracing import trace
     from causal_edit.auditing.auditing import audit
     from causal_edit.auditing.report import Report
     from causal_edit.debiasing import debias, difference_of_means, inlp, leace, rome
@@ -61,7 +63,9 @@ __all__ = [
     "record",
     "rome",
     "score",
+    "steer",
     "sweep",
+    "trace",
 ]
 
 _HOMES = {
@@ -96,7 +100,9 @@ _HOMES = {
     "record": "alignment.interventions",
     "rome": "debiasing",
     "score": "descriptions.inducing",
+    "steer": "alignment.steering",
     "sweep": "alignment.sweeping",
+    "trace": "alignment.tracing",
 }
 
 

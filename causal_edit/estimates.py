@@ -1,9 +1,11 @@
 """Intervals and paired tests. They resample units and not rows: rows that share a word are not independent."""
 
+import operator
 import warnings
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -16,9 +18,19 @@ _DRAWS = 2000  # steadies the ends of a 95% interval to about 2% of its width
 _DRAWS_AT_ONCE = 100
 
 
-@dataclass(frozen=True)
+def _on_values(function: Callable[[Any, Any], Any], reflected: bool = False) -> Callable[["Estimate", Any], Any]:
+    def method(self: "Estimate", other: Any) -> Any:
+        pair = self.value, other.value if isinstance(other, Estimate) else other
+        return function(*(pair[::-1] if reflected else pair))
+
+    return method
+
+
+@dataclass(frozen=True, eq=False)
 class Estimate:
-    """A value with its 95% interval. `p_value` is from a paired test against the unpatched model.
+    """A value with its 95% interval. It formats, compares and does arithmetic as its value does.
+
+    `p_value` is from a paired test against the unpatched model.
 
     `units` counts what was resampled. Too few give no test, and no interval: `low` and `high` are then the value.
     For a comparison of groups, `chance` is the range that 39 samples in 40 give if no group is favoured, and `chance_p`
@@ -36,6 +48,32 @@ class Estimate:
     def __float__(self) -> float:
         return self.value
 
+    def __format__(self, spec: str) -> str:
+        return format(self.value, spec) if spec else str(self)
+
+    def __round__(self, digits: int | None = None) -> float:
+        return round(self.value, digits)
+
+    def __abs__(self) -> float:
+        return abs(self.value)
+
+    def __neg__(self) -> float:
+        return -self.value
+
+    def __eq__(self, other: object) -> bool:
+        """Two estimates are equal only if their intervals are too."""
+        return vars(self) == vars(other) if isinstance(other, Estimate) else self.value == other
+
+    def __hash__(self) -> int:
+        return hash(self.value)
+
+    __lt__, __le__ = _on_values(operator.lt), _on_values(operator.le)
+    __gt__, __ge__ = _on_values(operator.gt), _on_values(operator.ge)
+    __add__, __radd__ = _on_values(operator.add), _on_values(operator.add, True)
+    __sub__, __rsub__ = _on_values(operator.sub), _on_values(operator.sub, True)
+    __mul__, __rmul__ = _on_values(operator.mul), _on_values(operator.mul, True)
+    __truediv__, __rtruediv__ = _on_values(operator.truediv), _on_values(operator.truediv, True)
+
     def __str__(self) -> str:
         return f"{self.value:.3f} [{self.low:.3f}, {self.high:.3f}]"
 
@@ -49,6 +87,23 @@ def proportion(hits: ArrayLike, units: Sequence[Hashable] | None = None) -> Esti
     share, count = float(flags.mean()), round(len(flags) ** 2 / sum(each**2 for each in repeats))
     low, high = binomtest(round(share * count), count).proportion_ci(method="wilson")
     return Estimate(share, min(share, float(low)), max(share, float(high)))
+
+
+def average(values: ArrayLike, units: Sequence[Hashable] | None = None) -> Estimate | None:
+    """The mean of those that are not NaN, if any, with a t interval whose error is clustered by unit."""
+    from scipy.special import stdtrit
+
+    numbers = np.asarray(values, dtype=float)
+    known = ~np.isnan(numbers)
+    if not known.any():
+        return None
+    mean, codes = float(numbers[known].mean()), dict[Hashable, int]()
+    of_row = np.arange(len(numbers)) if units is None else np.array([codes.setdefault(u, len(codes)) for u in units])
+    count, margin = len(np.unique(of_row[known])), 0.0
+    if count > 1:
+        squares = np.square(np.bincount(of_row[known], numbers[known] - mean)).sum()
+        margin = float(stdtrit(count - 1, 0.975) * np.sqrt(squares * count / (count - 1)) / known.sum())
+    return Estimate(mean, mean - margin, mean + margin, units=count)
 
 
 def mean_of(values: ArrayLike, where: ArrayLike = 1.0) -> Statistic:

@@ -201,12 +201,19 @@ class SCM:
         return Counterfactual(base, sources, (rise > 0) - (rise < 0), 0)
 
     def sample_counterfactuals(
-        self, variables: str | Sequence[str], size: int, *, output: str | None = None, seed: int = 0
+        self,
+        variables: str | Sequence[str],
+        size: int,
+        *,
+        output: str | None = None,
+        minimal: bool = False,
+        seed: int = 0,
     ) -> list[Counterfactual]:
         """Interchanges on every non-empty subset of `variables`, balanced over outcomes.
 
         Within an outcome, those that change the output and those that do not are balanced too. For a partial model
-        the outcome is +1 or -1: the output should rise or fall.
+        the outcome is +1 or -1: the output should rise or fall. A `minimal` source differs from its base in one input,
+        which changes the variable.
         """
         names = [variables] if isinstance(variables, str) else list(variables)
         output = output or self.output
@@ -218,10 +225,20 @@ class SCM:
         def draw() -> Values:
             return {name: rng.choices(values, cum_weights=odds)[0] for name, (values, odds) in domains.items()}
 
+        def source_for(base: Values, variable: str) -> Values | None:
+            drawn = draw()
+            if not minimal:
+                return drawn
+            nearby = ({**base, name: drawn[name]} for name in rng.sample(list(drawn), len(drawn)))
+            return next((each for each in nearby if self.run(each).get(variable) != self.run(base).get(variable)), None)
+
         pools: dict[Any, dict[bool, list[Counterfactual]]] = defaultdict(lambda: defaultdict(list))
         for _ in range(max(6 * size, 1000)):
-            chosen = rng.sample(names, rng.randint(1, len(names)))
-            item = self._counterfactual(draw(), {name: draw() for name in names if name in chosen}, output)
+            chosen, base = rng.sample(names, rng.randint(1, len(names))), draw()
+            sources = {name: source for name in names if name in chosen and (source := source_for(base, name))}
+            if not sources:
+                continue
+            item = self._counterfactual(base, sources, output)
             if output not in self.directions or item.outcome:
                 pools[item.outcome][item.outcome != item.base_outcome].append(item)
         if not pools:

@@ -5,27 +5,30 @@ import html
 import itertools
 import random
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from typing import Any, Literal
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from causal_edit.alignment.boundless import boundless
 from causal_edit.alignment.das import Bases, Search, in_blocks, mean_directions, projections, ranks_for
 from causal_edit.alignment.interchanges import WHOLE, Interchanges, Projection
-from causal_edit.alignment.interventions import chosen_part
-from causal_edit.alignment.matching import Where, as_rule
-from causal_edit.alignment.task import Task
+from causal_edit.alignment.matching import DEFAULT, Where, as_rule
+from causal_edit.alignment.parts import chosen_part
+from causal_edit.alignment.results import Accuracy, as_frame, html_table, text_table
+from causal_edit.alignment.task import Task, task_position
+from causal_edit.edits import as_tensor
 from causal_edit.engine.ambient import unaffected_by_ambient_state
 from causal_edit.engine.cache import DEFAULT_CACHE_MB
 from causal_edit.engine.runner import Runner
 from causal_edit.engine.subspaces import gaussian
 from causal_edit.errors import CausalEditError, require_choice, require_positive
-from causal_edit.estimates import Estimate, proportion
+from causal_edit.estimates import Estimate
 from causal_edit.patches.manifest import Base
 from causal_edit.patches.record import Patch, Subspace, with_edits
-from causal_edit.positions import Positions
+from causal_edit.positions import Positions, as_positions
 from causal_edit.progress import showing_progress
 from causal_edit.runtime.compatibility import describe_base
 from causal_edit.sites import Site, as_site, is_transformers_model
@@ -34,17 +37,14 @@ Rank = int | Mapping[str, int] | Literal["learn"]
 EXTRA_CONTROLS = ("arbitrary labels", "random model")
 
 
-@dataclass(frozen=True)
-class Accuracy:
-    """Interchange intervention accuracy on all test examples, and on those whose output should change (if any)."""
-
-    iia: Estimate
-    iia_changed: Estimate | None
-
-
 @dataclass(frozen=True, eq=False)
 class Alignment:
-    """Each variable's orthonormal basis [d, k] at a site, with its held-out accuracy and that of the controls."""
+    """Each variable's orthonormal basis [d, k] at a site, with its held-out figures and those of the controls.
+
+    `iia_changed` and `iia_unchanged` are on the examples whose output should and should not change. On the former,
+    `logit_difference` is the target's score less that of the base's answer, and `log_odds_ratio` is how much the
+    interchange raised it. A figure that no example has is None. `examples` has a dict for each test example.
+    """
 
     site: Site
     positions: Where
@@ -54,6 +54,10 @@ class Alignment:
     controls: Mapping[str, Accuracy] = field(repr=False)
     _subspaces: Sequence[Subspace] = field(repr=False)
     _base: Base = field(repr=False)
+    iia_unchanged: Estimate | None = field(default=None, kw_only=True)
+    log_odds_ratio: Estimate | None = field(default=None, kw_only=True)
+    logit_difference: Estimate | None = field(default=None, kw_only=True)
+    examples: Sequence[dict[str, Any]] = field(default=(), repr=False, kw_only=True)
 
     @property
     def basis(self) -> Tensor:
@@ -64,28 +68,50 @@ class Alignment:
     def ranks(self) -> dict[str, int]:
         return {variable: basis.shape[1] for variable, basis in self.bases.items()}
 
-    def _table(self) -> list[tuple[str, str, str]]:
-        results = {"this alignment": Accuracy(self.iia, self.iia_changed), **self.controls}
-        rows = [(name, str(found.iia), str(found.iia_changed or "-")) for name, found in results.items()]
-        return [("", "IIA [95% interval]", "where the output should change"), *rows]
+    def _figures(self) -> dict[str, dict[str, Estimate | None]]:
+        results = {"this alignment": self, **self.controls}
+        return {name: {at.name: getattr(found, at.name) for at in fields(Accuracy)} for name, found in results.items()}
+
+    def to_frame(self, table: Literal["examples", "figures"] = "examples") -> Any:
+        """A data frame with a row for each test example, or for each figure of this alignment and its controls."""
+        require_choice("table", table, ("examples", "figures"))
+        figures = [
+            {"intervention": name, "measure": measure, "value": found.value, "low": found.low, "high": found.high}
+            for name, by_measure in self._figures().items()
+            for measure, found in by_measure.items()
+            if found is not None
+        ]
+        return as_frame(self.examples if table == "examples" else figures)
+
+    def _table(self) -> list[list[str]]:
+        def cell(measure: str, found: Estimate | None) -> str:
+            return "-" if found is None else str(found) if measure in ("iia", "iia_changed") else f"{found:.3f}"
+
+        header = [
+            "",
+            "IIA [95% interval]",
+            "where the output should change",
+            "should not",
+            "log odds-ratio",
+            "logit diff.",
+        ]
+        return [header, *([name, *itertools.starmap(cell, row.items())] for name, row in self._figures().items())]
 
     def _title(self) -> str:
         ranks = ", ".join(f"{variable} (rank {rank})" for variable, rank in self.ranks.items())
         return f"{ranks} at {self.site}, positions: {self.positions}"
 
     def __str__(self) -> str:
-        return "\n".join([self._title(), *(f"{name:21}{iia:23}{changed}" for name, iia, changed in self._table())])
+        return f"{self._title()}\n{text_table(self._table())}"
 
     def _repr_html_(self) -> str:
-        rows = ("".join(f"<td>{html.escape(cell)}</td>" for cell in row) for row in self._table())
-        return f"<p>{html.escape(self._title())}</p><table>{''.join(f'<tr>{row}</tr>' for row in rows)}</table>"
+        return f"<p>{html.escape(self._title())}</p>{html_table(self._table())}"
 
 
 def accuracy(search: Search, swapped: Mapping[str, Projection]) -> Accuracy:
-    outcome = search.data.evaluate("test", search.site, search.where, swapped)
-    changed = list(itertools.compress(outcome.units, outcome.changed))
-    on_changed = proportion(outcome.hits[outcome.changed], changed) if changed else None
-    return Accuracy(proportion(outcome.hits, outcome.units), on_changed)
+    return Accuracy.of(
+        search.data.evaluate("test", search.site, search.where, swapped), search.data.task.splits["test"]
+    )
 
 
 def _standard_controls(search: Search, bases: Bases) -> dict[str, Accuracy]:
@@ -105,16 +131,17 @@ def _standard_controls(search: Search, bases: Bases) -> dict[str, Accuracy]:
 
 
 def judged(search: Search, bases: Bases, extra: Mapping[str, Accuracy] | None = None) -> Alignment:
-    found, rule = accuracy(search, projections(bases)), as_rule(search.where) or Positions()
+    data, rule = search.data, as_rule(search.where) or Positions()
+    outcome, examples = data.evaluate("test", search.site, search.where, projections(bases)), data.task.splits["test"]
     return Alignment(
         search.site,
         search.where,
         bases,
-        found.iia,
-        found.iia_changed,
-        {**_standard_controls(search, bases), **(extra or {})},
-        [search.subspace(variable, basis, rule) for variable, basis in bases.items()],
-        describe_base(search.data.runner.base),
+        controls={**_standard_controls(search, bases), **(extra or {})},
+        _subspaces=[search.subspace(variable, basis, rule) for variable, basis in bases.items()],
+        _base=describe_base(data.runner.base),
+        examples=outcome.rows(examples, data.class_names),
+        **vars(Accuracy.of(outcome, examples)),
     )
 
 
@@ -152,11 +179,11 @@ def align(
     task: Task,
     site: Site | int | str,
     *,
-    positions: Where = "all",
+    positions: Where | list[int | str] = DEFAULT,
     rank: Rank = 1,
     max_rank: int = 32,
-    neurons: Sequence[int] | Mapping[str, Sequence[int]] | None = None,
-    heads: Sequence[int] | Mapping[str, Sequence[int]] | None = None,
+    neurons: int | Sequence[int] | Mapping[str, Sequence[int]] | None = None,
+    heads: int | Sequence[int] | Mapping[str, Sequence[int]] | None = None,
     subspace: Tensor | Mapping[str, Tensor] | None = None,
     controls: Sequence[str] = (),
     steps: int = 200,
@@ -169,16 +196,18 @@ def align(
 
     `rank="learn"` is Boundless DAS, up to `max_rank`. Given `neurons`, `heads` or a `subspace`, nothing is searched
     and that alignment is measured. `controls` can add "arbitrary labels" and "random model", each a whole new search.
+    `positions` are by default those in the task's rows, or all if it has none.
     """
     require_positive(batch_size=batch_size, max_rank=max_rank, **{"steps + 1": steps + 1})
+    controls = [controls] if isinstance(controls, str) else controls
     for control in controls:
         require_choice("control", control, EXTRA_CONTROLS)
     if isinstance(rank, str):
         require_choice("rank", rank, ["learn"])
-    place, given = as_site(site), (neurons, heads, subspace)
+    place, where, given = as_site(site), task_position(task, positions), (neurons, heads, subspace)
 
     def fit(on_model: nn.Module, on_task: Task) -> tuple[Search, Bases]:
-        search = Search(Interchanges(Runner(on_model, cache_mb), on_task, batch_size), place, positions, seed)
+        search = Search(Interchanges(Runner(on_model, cache_mb), on_task, batch_size), place, where, seed)
         if any(choice is not None for choice in given):
             return search, _given_bases(search, given)
         if isinstance(rank, str):
@@ -215,7 +244,7 @@ def fix(
     value: str | Tensor = "mean",
     *,
     variable: str | None = None,
-    positions: Positions | str | None = None,
+    positions: Positions | str | list[int] | None = None,
 ) -> Patch:
     """A patch that holds an aligned variable constant (section 5.3.1).
 
@@ -232,12 +261,13 @@ def fix(
     require_choice("variable", variable, by_variable)
     subspace = by_variable[variable]
     if positions is not None:
-        subspace = replace(subspace, positions=positions if isinstance(positions, Positions) else Positions(positions))  # type: ignore[arg-type]
+        subspace = replace(subspace, positions=as_positions(positions))
     elif isinstance(alignment, Alignment) and as_rule(alignment.positions) is None:
         raise CausalEditError(
-            f"The positions {alignment.positions!r} depend on the text and cannot be saved. Pass positions='all' or "
+            f"The positions '{alignment.positions}' depend on the text and cannot be saved. Pass positions='all' or "
             "'after_first'. That is a different intervention, so measure the patch."
         )
+    value = as_tensor(value, "value") if isinstance(value, list | np.ndarray) else value
     edit = subspace.clamp(value if isinstance(value, Tensor) else str(value))
     if isinstance(alignment, Patch):
         return with_edits(alignment, edit)

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from causal_edit.alignment.das import Search, in_blocks, projections, ranks_for, turning_rate
 from causal_edit.alignment.interchanges import Interchanges
-from causal_edit.alignment.matching import Where, as_rule
-from causal_edit.alignment.task import Task
+from causal_edit.alignment.matching import DEFAULT, Where, as_rule
+from causal_edit.alignment.task import Task, task_position
 from causal_edit.engine.ambient import unaffected_by_ambient_state
 from causal_edit.engine.loop import Term, optimise, visit
 from causal_edit.engine.processes import Processes
@@ -34,7 +34,7 @@ def iit(
     task: Task,
     site: Site | int | str,
     *,
-    positions: Where = "all",
+    positions: Where | list[int | str] = DEFAULT,
     rank: int | Mapping[str, int] = 1,
     rotate: bool = True,
     lora_rank: int | None = 8,
@@ -48,11 +48,13 @@ def iit(
 
     With `rotate` the subspace is learned, and without it the variables take the first neurons. `lora_rank=None`
     trains whole weights. A transformer's blocks are trained, or all of any other model. The model is also trained to
-    give the base's label when nothing is interchanged. Positions that depend on the text are saved as "all".
+    give the base's label, if known, when nothing is interchanged. Positions that depend on the text are saved as
+    "all".
     """
     require_positive(steps=steps, batch_size=batch_size, lora_rank=lora_rank, learning_rate=learning_rate)
+    positions = task_position(task, positions)
     if task.supervision == "model":
-        raise CausalEditError("IIT needs targets from outside the model. Use Task.from_scm or Task.from_preferences.")
+        raise CausalEditError("IIT needs targets from outside the model. Use a task with labels or preferences.")
     site, runner = as_site(site), Runner(model)
     data = Interchanges(runner, task, batch_size)
     ranks = ranks_for(task, rank)
@@ -73,7 +75,8 @@ def iit(
         return criterion.loss(scores, data.targets(group, interchanged=False)).mean()
 
     def terms(step: int) -> list[Term]:
-        losses = (interchange_loss, behaviour_loss) if task.supervision == "labels" else (interchange_loss,)
+        labelled = task.supervision == "labels" and task.splits["train"][0].base_label is not None
+        losses = (interchange_loss, behaviour_loss) if labelled else (interchange_loss,)
         return [partial(loss, step) for loss in losses]
 
     rate = learning_rate or (_PLAIN_MODEL_RATE if site.layer is None else _LORA_RATE if lora_rank else _FULL_RATE)

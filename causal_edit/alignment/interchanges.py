@@ -1,5 +1,6 @@
 """A task's examples as batches on one model, ready to be run with any subspace interchanged."""
 
+import itertools
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -7,10 +8,12 @@ import torch
 from torch import Tensor
 
 from causal_edit.alignment.criteria import Criterion, as_real
+from causal_edit.alignment.examples import Example, Input
 from causal_edit.alignment.matching import Where, match_tokens
 from causal_edit.alignment.readouts import Readout
-from causal_edit.alignment.task import Example, Input, Task
-from causal_edit.batches import TOKEN_BUDGET, Batch, Text, Tokens, in_batches
+from causal_edit.alignment.results import Outcome
+from causal_edit.alignment.task import Task
+from causal_edit.batches import TOKEN_BUDGET, Batch, in_batches, in_order
 from causal_edit.engine.runner import Runner
 from causal_edit.engine.trials import Swap, Trial
 from causal_edit.errors import CausalEditError
@@ -44,7 +47,8 @@ class Group:
     base: Batch
     sources: dict[str, Reordered]
     imitated: Reordered
-    columns: dict[tuple[str, Where], Tensor] = field(default_factory=dict)
+    copies: int = 1  # rows for each example
+    columns: dict[tuple[str, Where, int], Tensor] = field(default_factory=dict)
 
     @property
     def batches(self) -> list[Batch]:
@@ -66,14 +70,21 @@ def _bundled(examples: Sequence[Example]) -> list[list[Example]]:
     return bundles
 
 
-@dataclass(frozen=True)
-class Outcome:
-    """One entry for each example. `changed` marks those whose output should differ from the base's."""
+def require_token_rows(hidden: Tensor, batch: Batch, site: Site, rows: int, picks_tokens: bool) -> None:
+    ids = batch.inputs.get("input_ids")
+    if len(hidden) != rows:
+        raise CausalEditError(f"The activation at {site} does not have the batch first. Choose another site.")
+    if hidden.ndim == 2 and picks_tokens:
+        raise CausalEditError("This site has no token dimension. Use positions='all'.")
+    if hidden.ndim > 3 or (hidden.ndim == 3 and ids is not None and hidden.shape[:2] != ids.shape):
+        raise CausalEditError(
+            f"The activation {list(hidden.shape)} is not [batch, width] or [batch, input tokens, width]. "
+            "Choose another site."
+        )
 
-    hits: Tensor
-    changed: Tensor
-    units: list[Hashable]
-    loss: float
+
+def _marked(example: Example, where: Where) -> tuple[Where, Where | None]:
+    return example.marks[where] if isinstance(where, str) and where in example.marks else (where, None)
 
 
 class Interchanges:
@@ -81,25 +92,26 @@ class Interchanges:
         self.runner, self.task, self.batch_size = runner, task, batch_size
         self.readout = Readout(runner.model, task.tokenizer, task.answers)
         self._groups: dict[Split, list[Group]] = {}
+        self._places: dict[Split, list[list[int]]] = {}  # of each group's examples, in their split
         self._criterion: Criterion | None = None
 
     def groups(self, split: Split) -> list[Group]:
         if split not in self._groups:
             bundles = _bundled(self.task.splits[split])
-            widest, (lengths, firsts) = max(map(len, bundles)), zip(*map(self._shape, bundles), strict=True)
+            widest, (lengths, firsts) = max(map(len, bundles)), zip(*map(self.shape, bundles), strict=True)
             budget = TOKEN_BUDGET // (widest * self.readout.copies)
             batches = in_batches(lengths, max(1, self.batch_size // widest), budget, firsts)
-            self._groups[split] = [
-                self.group([each for index in batch for each in bundles[index]]) for batch in batches
-            ]
+            starts, examples = [0, *itertools.accumulate(map(len, bundles))], self.task.splits[split]
+            self._places[split] = [[at for n in batch for at in range(*starts[n : n + 2])] for batch in batches]
+            self._groups[split] = [self.group([examples[at] for at in places]) for places in self._places[split]]
         return self._groups[split]
 
-    def _shape(self, bundle: Sequence[Example]) -> tuple[int, int]:
+    def shape(self, bundle: Sequence[Example]) -> tuple[int, int]:
         """Like lengths waste no padding, and a like first difference lets a batch skip the tokens before it."""
         base, source = bundle[0].base, next(iter(bundle[0].sources.values()))
-        if not (isinstance(base, Text) and isinstance(source, Text)):
+        if not (self.readout.is_text(base) and self.readout.is_text(source)):
             return 0, 0
-        tokens = [self.readout.head.tokens(text) for text in (base, source)]
+        tokens = [self.readout.tokens(text) for text in (base, source)]
         return max(len(each.ids) for each in tokens), min(match_tokens(tokens[0], tokens[1], "differing"))
 
     def group(self, examples: Sequence[Example]) -> Group:
@@ -113,52 +125,54 @@ class Interchanges:
 
         sources = {name: rows([each.sources.get(name, each.base) for each in examples]) for name in self.task.variables}
         others = [example.imitated for example in examples if example.imitated is not None]
-        return Group(examples, base, sources, rows(others) if others else next(iter(sources.values())))
-
-    def _tokens(self, item: Input, length: int) -> Tokens:
-        return self.readout.head.tokens(item) if isinstance(item, Text) else Tokens(list(range(length)))
+        imitated = rows(others) if others else next(iter(sources.values()))
+        return Group(examples, base, sources, imitated, self.readout.copies)
 
     def _columns(self, group: Group, variable: str, where: Where, source: Tensor) -> Tensor:
         """[rows, tokens]: the source column that each base token reads, or -1. Without tokens, [rows] of 0 or -1."""
-        if (variable, where) not in group.columns:
-            present = [variable in example.sources for example in group.examples]
-            ids = group.base.inputs.get("input_ids")
-            if source.ndim == 2 and where != "all":
-                raise CausalEditError("This site has no token dimension. Use positions='all'.")
-            if source.ndim > 3 or (
-                source.ndim == 3 and ids is not None and not self._has_token_rows(group, variable, source)
-            ):
+        present = [variable in example.sources for example in group.examples]
+        if source.ndim == 2:
+            return (torch.tensor(present).long() - 1).repeat_interleave(group.copies)
+        ids = group.base.inputs.get("input_ids")
+        key = (variable, where, source.shape[1] if ids is None else ids.shape[1])
+        if key not in group.columns:
+            columns = torch.full((len(present), key[2]), -1)
+            for row, example in enumerate(group.examples):
+                pair = (example.base, example.sources[variable]) if present[row] else ()
+                tokens = [self.readout.tokens_or_places(item, source.shape[1]) for item in pair]
+                if matched := match_tokens(tokens[0], tokens[1], *_marked(example, where)) if tokens else None:
+                    columns[row, list(matched)] = torch.tensor(list(matched.values()))
+            group.columns[key] = columns.repeat_interleave(group.copies, dim=0)
+        return group.columns[key]
+
+    def source_columns(
+        self, group: Group, variable: str, site: Site, where: Where, edits: Sequence[Trial] = ()
+    ) -> tuple[Tensor, Tensor]:
+        """The source's activation, and which of its columns each base token reads."""
+        batch = group.sources[variable].batch
+        source = self.runner.record(batch, [site], edits)[0].float()
+        picks_tokens = source.ndim == 2 and any(_marked(example, where)[0] != "all" for example in group.examples)
+        require_token_rows(source, batch, site, len(group.examples) * group.copies, picks_tokens)
+        columns = self._columns(group, variable, where, source)
+        if site.component == "pattern":
+            masks = [each.inputs.get("attention_mask", torch.ones(1)) for each in (group.base, batch)]
+            if not torch.equal(*masks) or ((columns >= 0) & (columns != torch.arange(columns.shape[1]))).any():
                 raise CausalEditError(
-                    f"The activation {list(source.shape)} is not [batch, width] or [batch, input tokens, width]. "
-                    "Choose another site."
+                    "An attention pattern is a weight for each token, so a base and its source must have the same "
+                    "number of tokens, and the same positions. Swap the query and the key in its place."
                 )
-            if source.ndim == 2:
-                columns = torch.tensor(present).long() - 1
-            else:
-                columns = torch.full((len(present), source.shape[1] if ids is None else ids.shape[1]), -1)
-                for row, example in enumerate(group.examples):
-                    pair = (example.base, example.sources[variable]) if present[row] else ()
-                    tokens = [self._tokens(item, source.shape[1]) for item in pair]
-                    if matched := match_tokens(tokens[0], tokens[1], where) if tokens else None:
-                        columns[row, list(matched)] = torch.tensor(list(matched.values()))
-            group.columns[variable, where] = columns.repeat_interleave(self.readout.copies, dim=0)
-        return group.columns[variable, where]
+        return source, columns
 
-    @staticmethod
-    def _has_token_rows(group: Group, variable: str, source: Tensor) -> bool:
-        return source.shape[:2] == group.sources[variable].batch.inputs["input_ids"].shape
-
-    def _aligned(
+    def aligned(
         self, group: Group, variable: str, site: Site, where: Where, read: Tensor | None, edits: Sequence[Trial] = ()
     ) -> tuple[Tensor, Tensor]:
         """The source's coordinates at each base token, and the mask of the tokens that get them."""
-        rows = group.sources[variable]
-        source = self.runner.record(rows.batch, [site], edits)[0].float()
-        if len(source) != len(group.examples) * self.readout.copies:
-            raise CausalEditError(f"The activation at {site} does not have the batch first. Choose another site.")
-        columns = self._columns(group, variable, where, source)
+        order, (source, columns) = (
+            group.sources[variable].order,
+            self.source_columns(group, variable, site, where, edits),
+        )
         values = source if read is None else source @ read.to(source.device)
-        values = values.unflatten(0, (len(rows.order), -1))[rows.order].flatten(0, 1)
+        values = values.unflatten(0, (len(order), -1))[order].flatten(0, 1)
         if source.ndim == 3:
             values = values.take_along_dim(columns.clamp_min(0).unsqueeze(-1).to(source.device), dim=1)
         return values, columns >= 0
@@ -182,6 +196,8 @@ class Interchanges:
             self.runner.prepare(batch, sites)
 
     def width(self, site: Site) -> int:
+        if site.component == "pattern":
+            raise CausalEditError("An attention pattern has no fixed width to search. Use trace() or interchange().")
         known = site_width(self.runner.locate(site), site)
         return known or self.runner.record(self.groups("train")[0].base, [site])[0].shape[-1]
 
@@ -190,7 +206,7 @@ class Interchanges:
     ) -> Tensor:
         """The model's scores with each variable's subspace taken from its source."""
         swaps = [
-            Swap(site, read, write, *self._aligned(group, variable, site, where, read, edits))
+            Swap(site, read, write, *self.aligned(group, variable, site, where, read, edits))
             for variable, (read, write) in swapped.items()
         ]
         scores = self.readout.scores(self.runner.run(group.base, [*edits, *swaps]))
@@ -215,7 +231,10 @@ class Interchanges:
             labels = [example.label for example in task.splits["train"]]
             if not any(isinstance(label, float) for label in labels):
                 if self.runner.head_type.predicts_words and not self.readout.answer_ids:
-                    raise CausalEditError("For a language model, the causal model's output must be the next words.")
+                    raise CausalEditError(
+                        "For a language model, the labels must be the next words. If they are numbers, list the "
+                        "words that they count, or the token ids that they are, in answers=."
+                    )
                 return Criterion("class")
             spread = float(torch.tensor(labels, dtype=torch.float32).std())
         else:
@@ -233,6 +252,9 @@ class Interchanges:
             rows = group.imitated
             return self.plain_scores(rows.batch)[rows.order] if interchanged else self.plain_scores(group.base)
         labels = [example.label if interchanged else example.base_label for example in group.examples]
+        if labels[0] is None:
+            own = self.plain_scores(group.base)
+            return self.criterion.predicted(own).cpu() if self.criterion.has_classes else own
         if self.criterion.kind == "class":
             return torch.tensor([self.readout.class_index(label) for label in labels])
         values = torch.tensor(labels, dtype=torch.float32)
@@ -247,23 +269,29 @@ class Interchanges:
     def evaluate(
         self, split: Split, site: Site, where: Where, swapped: Mapping[str, Projection], edits: Sequence[Trial] = ()
     ) -> Outcome:
-        hits, changed, losses = [], [], []
+        criterion, parts = self.criterion, []
         for group in self.groups(split):
             scores, target = self.scores(group, site, where, swapped, edits), self.targets(group)
-            hits.append(self.criterion.hits(scores, target))
-            losses.append(self.criterion.loss(scores, target))
             before = self.targets(group, interchanged=False)
-            exact = self.criterion.kind in ("class", "direction")
-            changed.append(before != target if exact else ~self.criterion.hits(before, target))
-        units = [example.unit for group in self.groups(split) for example in group.examples]
-        return Outcome(torch.cat(hits).cpu(), torch.cat(changed).cpu(), units, float(torch.cat(losses).mean()))
+            changed = before != target if criterion.kind in ("class", "direction") else ~criterion.hits(before, target)
+            margin = criterion.margin(scores, target, before)
+            plain = self.plain_scores(group.base, edits) if criterion.has_classes and changed.any() else scores
+            rise = margin - criterion.margin(plain, target, before)
+            hits, losses = criterion.hits(scores, target), criterion.loss(scores, target)
+            parts.append((hits, changed, losses, criterion.predicted(scores), margin, rise))
+        return Outcome(*(in_order(self._places[split], column) for column in zip(*parts, strict=True)))
+
+    @property
+    def class_names(self) -> Sequence[Hashable]:
+        """The answers, where those are what the model's classes stand for."""
+        return self.readout.answers if self.readout.answer_ids and self.criterion.has_classes else ()
 
     @torch.no_grad()
     def contrasts(self, variable: str, site: Site, where: Where) -> "Contrasts":
         """Training activations at the interchanged tokens, in the source and in the base."""
         sources, differences, classes = [], [], []
         for group in self.sampled_groups():
-            source, mask = self._aligned(group, variable, site, where, None)
+            source, mask = self.aligned(group, variable, site, where, None)
             base = self.runner.record(group.base, [site])[0].float()
             sources.append(source[mask].cpu())
             differences.append((source - base)[mask].cpu())

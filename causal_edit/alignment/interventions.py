@@ -1,63 +1,121 @@
 """`record` and `interchange`: one look inside a model, or one swap."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 
-from causal_edit.alignment.interchanges import WHOLE, Interchanges, Projection, projection
-from causal_edit.alignment.matching import Where
+from causal_edit.alignment.examples import Input, as_inputs
+from causal_edit.alignment.interchanges import Group, require_token_rows
+from causal_edit.alignment.matching import Where, for_each_row, own_columns
+from causal_edit.alignment.pairs import Pairs
+from causal_edit.alignment.parts import Features, check_choice, chosen_columns, chosen_part
+from causal_edit.alignment.places import Sites, is_several
 from causal_edit.alignment.readouts import Readout
-from causal_edit.alignment.task import Example, Input, Task, as_input
-from causal_edit.edits import frozen
+from causal_edit.batches import TOKEN_BUDGET, in_batches, in_order, padded
 from causal_edit.engine.ambient import unaffected_by_ambient_state
 from causal_edit.engine.runner import Runner
-from causal_edit.errors import CausalEditError
-from causal_edit.sites import Site, as_site
+from causal_edit.engine.trials import Swap
+from causal_edit.errors import CausalEditError, require_choice
+from causal_edit.heads import head_type
+from causal_edit.sites import Site, as_site, head_count
 
-Inputs = str | Sequence[str] | Tensor
-
-
-def _as_inputs(inputs: Inputs) -> list[Input]:
-    items = [as_input(item) for item in ([inputs] if isinstance(inputs, str) else inputs)]
-    if not items:
-        raise CausalEditError("There are no inputs. Give a text, a list of texts, or a tensor with the batch first.")
-    return items
+Inputs = str | Sequence[str] | Sequence[int] | Sequence[Sequence[int]] | Mapping[str, Any] | Tensor
 
 
-def chosen_part(
-    runner: Runner,
-    site: Site,
-    width: int,
-    neurons: Sequence[int] | None,
-    heads: Sequence[int] | None,
-    subspace: Tensor | None,
-) -> Projection:
-    if sum(choice is not None for choice in (neurons, heads, subspace)) > 1:
-        raise CausalEditError("Give only one of neurons, heads and subspace.")
-    if heads is not None:
-        count = getattr(getattr(runner.locate(site).tower, "config", None), "num_attention_heads", 0)
-        if site.component != "heads" or not all(0 <= head < count for head in heads):
-            raise CausalEditError(f"Heads are numbered 0 to {count - 1}, and live at Site(layer, 'heads').")
-        neurons = [head * (width // count) + offset for head in heads for offset in range(width // count)]
-    if neurons is not None:
-        if not len(neurons) or not all(0 <= neuron < width for neuron in neurons):
-            raise CausalEditError(f"The neurons at {site} are numbered 0 to {width - 1}. Choose at least one.")
-        subspace = nn.functional.one_hot(torch.tensor(list(dict.fromkeys(map(int, neurons)))), width).T
-    if subspace is None:
-        return WHOLE
-    basis = frozen(subspace)
-    basis = basis.unsqueeze(1) if basis.ndim == 1 else basis
-    if (
-        basis.ndim != 2
-        or len(basis) != width
-        or not torch.allclose(basis.T @ basis, torch.eye(basis.shape[1]), atol=1e-3)
-    ):
-        raise CausalEditError(
-            f"A subspace at {site} is a [{width}, k] matrix with orthonormal columns. Try torch.linalg.qr."
-        )
-    return projection(basis)
+@dataclass(frozen=True, eq=False)
+class _Rewrite(Swap):
+    """Sets some `columns` or `features` from `value`. It starts from the live activation, so that swaps compose."""
+
+    columns: list[int] | None = None
+    features: Features | None = None
+
+    def __call__(self, hidden: Tensor) -> Tensor:
+        assert self.mask is not None
+        mask, edited = self.mask.to(hidden.device), hidden.reshape(self.value.shape).clone()
+        own, theirs = edited[mask].float(), self.value.to(hidden.device)[mask]
+        if self.features is not None:
+            own = self.features.swapped(own, theirs)
+        else:
+            own[:, self.columns] = theirs[:, self.columns]
+        edited[mask] = own.to(edited)
+        return edited.view_as(hidden)
+
+
+def _options_by_site(sites: Sites, **options: Any) -> dict[Site, dict[str, Any]]:
+    """Each site's options. An option is the same for all, or a dict by site."""
+    places = [as_site(each) for each in (sites if is_several(sites) else [sites])]  # type: ignore[union-attr, arg-type]
+    if not places or len(set(places)) < len(places):
+        raise CausalEditError("Give at least one site, and each only once.")
+    found: dict[Site, dict[str, Any]] = {site: {} for site in places}
+    for name, value in options.items():
+        by_site = {as_site(k): v for k, v in value.items()} if isinstance(value, Mapping) else None
+        if by_site is not None and (
+            by_site.keys() - found.keys() or (name == "positions" and len(by_site) < len(found))
+        ):
+            raise CausalEditError(f"A dict for {name} is keyed by the sites: {', '.join(map(str, places))}.")
+        for site in places:
+            found[site][name] = value if by_site is None else by_site.get(site)
+    for site, chosen in found.items():
+        check_choice(site, *(chosen.get(name) for name in ("neurons", "heads", "subspace", "features")))
+    return found
+
+
+def _part_of(runner: Runner, site: Site, hidden: Tensor, options: Mapping[str, Any]) -> Tensor:
+    if options.get("features") is not None:
+        return Features.of(options["features"], options["neurons"]).read(hidden)
+    if options.get("subspace") is not None:
+        read = chosen_part(runner, site, hidden.shape[-1], None, None, options["subspace"])[0]
+        return hidden @ read.to(hidden.device)  # type: ignore[union-attr]
+    columns = chosen_columns(runner, site, hidden.shape[-1], options.get("neurons"), options.get("heads"))
+    return hidden if columns is None else hidden[..., columns]
+
+
+def _at_positions(
+    readout: Readout, hidden: Tensor, items: Sequence[Input], wheres: Sequence[Where]
+) -> tuple[Tensor, Tensor]:
+    """Each row's chosen tokens, moved to the front, and the mask of those."""
+    rows = [readout.tokens_or_places(item, hidden.shape[1]) for item in items]
+    columns = padded([own_columns(row, where) or [-1] for row, where in zip(rows, wheres, strict=True)], -1)
+    columns = columns.to(hidden.device).unsqueeze(-1)
+    return torch.where(columns >= 0, hidden.take_along_dim(columns.clamp_min(0), dim=1), 0), columns[..., 0] >= 0
+
+
+def _joined(batches: Sequence[Sequence[int]], parts: Sequence[Tensor]) -> Tensor:
+    """The batches' rows in their first order, padded with zeros to one shape."""
+    shape = [max(sizes) for sizes in zip(*(part.shape[1:] for part in parts), strict=True)]
+    gaps = (
+        [side for a, b in zip(shape[::-1], part.shape[::-1], strict=False) for side in (0, a - b)] for part in parts
+    )
+    return in_order(batches, list(map(nn.functional.pad, parts, gaps))).to(parts[0].device)
+
+
+def recorded(
+    runner: Runner, readout: Readout, items: Sequence[Input], by_site: Mapping[Site, Mapping[str, Any]], whole: bool
+) -> list[tuple[Tensor, Tensor]]:
+    """Each site's activation and mask. With `whole` the items run as one batch, in which padding is left as it is."""
+    wheres = {site: for_each_row(options["positions"], len(items)) for site, options in by_site.items()}
+    lengths = [len(readout.tokens(item).ids) if readout.is_text(item) and not whole else 0 for item in items]
+    batches = list(map(sorted, in_batches(lengths, len(items))))
+    found: dict[Site, list[tuple[Tensor, Tensor]]] = {site: [] for site in by_site}
+    for rows in batches:
+        chosen = [items[row] for row in rows]
+        batch = readout.batch(chosen, answered=False)
+        for (site, options), hidden in zip(by_site.items(), runner.record(batch, list(by_site)), strict=True):
+            part, asked = _part_of(runner, site, hidden.float(), options), [wheres[site][row] for row in rows]
+            mask = part.new_ones(part.shape[:-1], dtype=torch.bool)
+            if not whole:
+                require_token_rows(part, batch, site, len(rows), any(where != "all" for where in asked))
+                part, mask = _at_positions(readout, part, chosen, asked) if part.ndim == 3 else (part, mask)
+            if site.component == "pattern":
+                keys = hidden.shape[-1] // head_count(runner.locate(site), site)
+                part = part.unflatten(-1, (-1, keys)).transpose(1, 2)
+            found[site].append((part, mask))
+    if len(batches) == 1:
+        return [parts[0] for parts in found.values()]
+    return [(_joined(batches, [p for p, _ in at]), _joined(batches, [m for _, m in at])) for at in found.values()]
 
 
 @unaffected_by_ambient_state
@@ -65,19 +123,39 @@ def chosen_part(
 def record(
     model: nn.Module,
     inputs: Inputs,
-    site: Site | int | str,
+    site: Sites,
     *,
     tokenizer: Any = None,
-    neurons: Sequence[int] | None = None,
-    heads: Sequence[int] | None = None,
-    subspace: Tensor | None = None,
-) -> Tensor:
-    """The activation at `site`, or its coordinates in the chosen part. Texts are padded on the right."""
-    site, runner = as_site(site), Runner(model, plain=True)
-    readout, items = Readout(runner.model, tokenizer), _as_inputs(inputs)
-    hidden = runner.record(readout.batch(items, answered=False), [site])[0].float()
-    read, _ = chosen_part(runner, site, hidden.shape[-1], neurons, heads, subspace)
-    return hidden if read is None else hidden @ read.to(hidden.device)
+    positions: Any = "all",
+    neurons: Any = None,
+    heads: Any = None,
+    subspace: Any = None,
+    features: Any = None,
+    return_mask: bool = False,
+) -> Any:
+    """The activation at `site` [batch, tokens, width], or its coordinates in the chosen part.
+
+    Each row holds its tokens at `positions`, and then padding. With `return_mask` the result is (activation, mask),
+    and the mask [batch, tokens] tells those apart. A pattern is [batch, heads, tokens, keys]. A list of sites gives a
+    list of results. The other options are those of `interchange`.
+    """
+    given = {"positions": positions, "neurons": neurons, "heads": heads, "subspace": subspace, "features": features}
+    by_site, runner = _options_by_site(site, **given), Runner(model, 0, plain=True)
+    whole = not return_mask and isinstance(positions, str) and positions == "all"
+    found = recorded(runner, Readout(runner.model, tokenizer), as_inputs(inputs), by_site, whole)
+    results = [pair if return_mask else pair[0] for pair in found]
+    return results if is_several(site) else results[0]
+
+
+def _swap(pairs: Pairs, group: Group, site: Site, options: Mapping[str, Any]) -> Swap:
+    values, mask = pairs.aligned(group, site, str(site))
+    if options["features"] is not None:
+        return _Rewrite(site, None, None, values, mask, features=Features.of(options["features"], options["neurons"]))
+    columns = chosen_columns(pairs.runner, site, values.shape[-1], options["neurons"], options["heads"])
+    if columns is not None:
+        return _Rewrite(site, None, None, values, mask, columns)
+    read, write = chosen_part(pairs.runner, site, values.shape[-1], None, None, options["subspace"])
+    return Swap(site, read, write, values if read is None else values @ read.to(values.device), mask)
 
 
 @unaffected_by_ambient_state
@@ -86,26 +164,46 @@ def interchange(
     model: nn.Module,
     base: Inputs,
     source: Inputs,
-    site: Site | int | str,
+    site: Sites,
     *,
     tokenizer: Any = None,
-    positions: Where = "all",
-    neurons: Sequence[int] | None = None,
-    heads: Sequence[int] | None = None,
-    subspace: Tensor | None = None,
-    answers: Sequence[str] | None = None,
+    positions: Any = "all",
+    source_positions: Any = None,
+    neurons: Any = None,
+    heads: Any = None,
+    subspace: Any = None,
+    features: Any = None,
+    answers: Any = None,
+    scores: Literal["log_probs", "logits"] | None = None,
 ) -> Tensor:
     """The model's output [batch, outputs] on `base`, with part of the activation at `site` taken from `source`.
 
-    A language model gives its logits for the next (or masked) token, or with `answers` a score for each.
+    `site` may be a list, all swapped in one pass. An option for the part or the positions is then the same for all, or
+    a dict by site. A list of lists gives each row its own positions. They are found in the source by matching its
+    tokens to the base's, unless `source_positions` are given.
+
+    `features` is an encoder with its decoder, and `neurons` then picks among its features. What the decoder cannot
+    reconstruct stays as in the base.
+
+    A language model gives its logits for the next (or masked) token, or with `answers` the log-probability of each.
+    `answers` are words or token ids, in one list or in a list for each row. `scores` asks for one kind in either case.
     """
-    bases, sources = _as_inputs(base), _as_inputs(source)
-    if len(bases) != len(sources):
-        raise CausalEditError(
-            f"There are {len(bases)} bases but {len(sources)} sources. Give one source for each base."
-        )
-    site, runner = as_site(site), Runner(model, plain=True)
-    data = Interchanges(runner, Task({}, ("part",), "model", tokenizer, tuple(answers) if answers else None))
-    group = data.group([Example(one, {"part": other}, {}) for one, other in zip(bases, sources, strict=True)])
-    width = runner.record(group.sources["part"].batch, [site])[0].shape[-1]
-    return data.scores(group, site, positions, {"part": chosen_part(runner, site, width, neurons, heads, subspace)})
+    require_choice("kind of score", scores, ("log_probs", "logits", None))
+    parts = {"neurons": neurons, "heads": heads, "subspace": subspace, "features": features}
+    by_site = _options_by_site(site, positions=positions, source_positions=source_positions, **parts)
+    answers = answers if head_type(model).predicts_words else None  # any other model scores all of its outputs
+    pairs = Pairs(Runner(model, plain=True), base, source, tokenizer, answers)
+    if scores == "logits" and pairs.answers.long:
+        raise CausalEditError("An answer of several tokens has no one logit. Leave scores out, for log-probabilities.")
+    normalised = scores == "log_probs" or (scores is None and pairs.answers.each > 0)
+    for place, options in by_site.items():
+        own = options["source_positions"]
+        read = None if own is None else for_each_row(own, len(pairs))
+        pairs.mark(str(place), for_each_row(options["positions"], len(pairs)), read)
+    batches, outputs = pairs.batches(len(pairs) * pairs.answers.copies, TOKEN_BUDGET), []
+    for rows in batches:
+        group = pairs.group(rows, normalised)
+        pairs.runner.record(pairs.source(group), list(by_site))  # one pass for all the sites
+        swaps = [_swap(pairs, group, place, options) for place, options in by_site.items()]
+        outputs.append(pairs.answers.scores(pairs.runner.run(group.base, swaps), group.base, rows, normalised))
+    return _joined(batches, outputs)

@@ -1,21 +1,26 @@
 """`sweep`: alignment search over layers and positions, with the most effort where it looks most promising."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from causal_edit.alignment.aligning import Alignment, judged
 from causal_edit.alignment.das import Bases, Search, projections, ranks_for
+from causal_edit.alignment.examples import Example
+from causal_edit.alignment.grids import Grid
 from causal_edit.alignment.interchanges import Interchanges
-from causal_edit.alignment.matching import Where
-from causal_edit.alignment.task import Task
+from causal_edit.alignment.matching import DEFAULT, Where, as_where
+from causal_edit.alignment.places import SiteLike, Sites, as_sites, place_columns
+from causal_edit.alignment.results import MEASURES, Outcome, as_frame, text_table
+from causal_edit.alignment.task import Task, task_positions
 from causal_edit.engine.ambient import unaffected_by_ambient_state
 from causal_edit.engine.cache import DEFAULT_CACHE_MB
 from causal_edit.engine.runner import Runner
 from causal_edit.engine.sharing import SharedWork, model_identity, tokenizer_identity
-from causal_edit.errors import CausalEditError, require_positive
+from causal_edit.errors import CausalEditError, require_choice, require_positive
 from causal_edit.files import PathLike
 from causal_edit.progress import showing_progress, stage
 from causal_edit.sites import Site, as_site, find_stack
@@ -25,14 +30,20 @@ Cell = tuple[Site, Where]
 
 @dataclass(frozen=True)
 class Found:
-    """One cell's bases after `steps`, with their validation figures."""
+    """One cell's bases after `steps`, with their outcome on validation data."""
 
     cell: Cell
     bases: Bases
     steps: int
-    iia: float
-    iia_changed: float | None
-    loss: float
+    outcome: Outcome
+
+    @property
+    def iia(self) -> float:
+        return float(self.outcome.hits.float().mean())
+
+    @property
+    def loss(self) -> float:
+        return self.outcome.loss
 
 
 def search_cells(
@@ -66,41 +77,76 @@ def search_cells(
         read_ahead(site)
         search = Search(data, site, where, seed + number)
         bases = search.train(found[site, where].bases if number else search.start(ranks), steps)
-        outcome = data.evaluate("validation", site, where, projections(bases))
-        changed = float(outcome.hits[outcome.changed].float().mean()) if outcome.changed.any() else None
-        return bases, float(outcome.hits.float().mean()), changed, outcome.loss
+        return bases, vars(data.evaluate("validation", site, where, projections(bases)))
 
     alive = list(cells)
     for number, (kept, steps) in enumerate(rounds):
         alive = alive[:kept]
         with stage(1 / (len(rounds) - number)):
             results = shared.map(work, [(cell, number, steps) for cell in alive], f"Searching {len(alive)} sites")
-        for cell, (bases, *figures) in zip(alive, results, strict=True):
-            found[cell] = Found(cell, bases, steps + (found[cell].steps if number else 0), *figures)
+        for cell, (bases, outcome) in zip(alive, results, strict=True):
+            found[cell] = Found(cell, bases, steps + (found[cell].steps if number else 0), Outcome(**outcome))
         alive.sort(key=lambda cell: found[cell].loss)
     return sorted(found.values(), key=lambda item: (-item.steps, item.loss))
 
 
 @dataclass(frozen=True, eq=False)
 class Sweep:
-    """`rows` has one dict of validation figures for each site and position. `best` is measured on the test split."""
+    """`rows` has one dict of validation figures for each site and position, and `bases` has each one's bases.
+
+    `baseline` has those figures with no intervention. `best` is measured on the test split.
+    """
 
     rows: list[dict[str, Any]]
     best: Alignment
+    baseline: dict[str, float | None]
+    _found: Sequence[Found] = field(repr=False)
+    _examples: Sequence[Example] = field(repr=False)
+    _class_names: Sequence[Any] = field(repr=False)
 
-    def plot(self, path: PathLike | None = None) -> Any:
-        """The heat map, as a matplotlib figure, also saved to `path` if one is given."""
+    @property
+    def bases(self) -> list[Bases]:
+        return [found.bases for found in self._found]
+
+    def basis(self, site: SiteLike, position: Any = None) -> Tensor:
+        """One cell's columns [d, k], as `subspace=` takes them. The position is needed if the sweep had several."""
+        place, where = as_site(site), None if position is None else str(as_where(position))
+        matches = [each for each in self._found if each.cell[0] == place and where in (None, str(each.cell[1]))]
+        if len(matches) != 1:
+            problem = "several positions" if matches else "no such cell"
+            raise CausalEditError(f"The sweep has {problem} at {place}. Give a site and a position from its rows.")
+        return torch.cat(list(matches[0].bases.values()), dim=1)
+
+    def to_frame(self, table: Literal["cells", "examples"] = "cells") -> Any:
+        """A data frame with a row for each cell, or for each validation example in each cell."""
+        require_choice("table", table, ("cells", "examples"))
+        by_example = (
+            place_columns(*found.cell) | row
+            for found in self._found
+            for row in found.outcome.rows(self._examples, self._class_names)
+        )
+        return as_frame(self.rows if table == "cells" else list(by_example))
+
+    def plot(self, path: PathLike | None = None, *, measure: str = "iia") -> Any:
+        """The heat map of one figure in `rows`, as a matplotlib figure, also saved to `path` if one is given."""
         from causal_edit.alignment.heat_map import heat_map
-        from causal_edit.drawing import save_figure
 
-        figure = heat_map(self.rows)
-        if path is not None:
-            save_figure(figure, path)
-        return figure
+        require_choice("measure", measure, MEASURES)
+        most_steps = max(row["steps"] for row in self.rows)
+        return heat_map(
+            Grid.of([found.cell[0] for found in self._found], self.rows),
+            [row[measure] for row in self.rows],
+            f"{MEASURES[measure]} (validation)",
+            self.baseline[measure],
+            path,
+            share=measure.startswith("iia"),
+            stopped_early=[row["steps"] < most_steps for row in self.rows],
+            only_position=self.rows[0]["position"],
+        )
 
     def __str__(self) -> str:
-        lines = [f"{row['site']:24}{row['position']:16}{row['iia']:.3f}{row['steps']:8}" for row in self.rows]
-        return "\n".join([f"{'site':24}{'position':16}IIA     steps  (validation)", *lines, "", f"Best: {self.best}"])
+        lines = [[row["site"], row["position"], f"{row['iia']:.3f}", str(row["steps"])] for row in self.rows]
+        return f"{text_table([['site', 'position', 'IIA (validation)', 'steps'], *lines])}\n\nBest: {self.best}"
 
     def _repr_html_(self) -> str:
         from causal_edit.drawing import as_data_url
@@ -109,7 +155,10 @@ class Sweep:
 
 
 def _task_identity(task: Task) -> list:
-    splits = [[(e.base, list(e.sources.items()), e.classes, e.label) for e in each] for each in task.splits.values()]
+    splits = [
+        [(e.base, list(e.sources.items()), e.classes, e.label, e.base_label, e.marks) for e in each]
+        for each in task.splits.values()
+    ]
     return [task.answers, task.tolerance, task.supervision, tokenizer_identity(task.tokenizer), splits]
 
 
@@ -117,9 +166,9 @@ def _task_identity(task: Task) -> list:
 def sweep(
     model: nn.Module,
     task: Task,
-    sites: Sequence[Site | int | str] | None = None,
+    sites: Sites | None = None,
     *,
-    positions: Where | list[Where] = "all",
+    positions: Where | list[Any] = DEFAULT,
     rank: int | Mapping[str, int] = 1,
     steps: int = 40,
     prune: bool = True,
@@ -131,12 +180,15 @@ def sweep(
 ) -> Sweep:
     """DAS at each of `sites` (by default every layer's output) and each of `positions`.
 
+    A component's name, such as "mlp" or "heads", stands for it in every layer and head. Each entry of a list of
+    `positions` is searched alone, and may be a list of tokens. By default they are those in the task's rows, or all.
+
     Every cell gets a closed-form start. With `prune`, only the best third then trains, and the best two get all the
     `steps`, so the other cells' figures are lower bounds. Finished cells are kept in the folder `checkpoint`.
     """
     require_positive(batch_size=batch_size, **{"steps + 1": steps + 1})
-    places = [as_site(site) for site in (range(len(find_stack(model).blocks)) if sites is None else sites)]
-    wheres = positions if isinstance(positions, list) else [positions]
+    wheres = task_positions(task, positions)
+    places = as_sites(model, range(len(find_stack(model).blocks)) if sites is None else sites)
     cells = list(dict.fromkeys((site, where) for site in places for where in wheres))
     if not cells:
         raise CausalEditError("There is nothing to sweep. Give at least one site and one position.")
@@ -150,19 +202,7 @@ def sweep(
     with showing_progress(progress):
         found = search_cells(data, cells, ranks_for(task, rank), rounds, seed, shared)
         best = judged(Search(data, *found[0].cell, seed), found[0].bases)
-    return Sweep(tidy_rows(sorted(found, key=lambda item: cells.index(item.cell))), best)
-
-
-def tidy_rows(found: Sequence[Found]) -> list[dict[str, Any]]:
-    return [
-        {
-            "site": str(item.cell[0]),
-            "layer": item.cell[0].layer,
-            "position": str(item.cell[1]),
-            "steps": item.steps,
-            "iia": item.iia,
-            "iia_changed": item.iia_changed,
-            "loss": item.loss,
-        }
-        for item in found
-    ]
+        baseline = data.evaluate("validation", *found[0].cell, {}).means()
+    found.sort(key=lambda item: cells.index(item.cell))
+    rows = [place_columns(*item.cell) | {"steps": item.steps} | item.outcome.means() for item in found]
+    return Sweep(rows, best, baseline, found, task.splits["validation"], data.class_names)

@@ -8,34 +8,18 @@ from typing import Any, Literal
 
 from torch import Tensor
 
+from causal_edit.alignment.examples import Example, Input, as_input
+from causal_edit.alignment.held_out import SHARES, restricted_models
+from causal_edit.alignment.matching import DEFAULT, Where, as_list, as_where
+from causal_edit.alignment.row_data import read_rows
+from causal_edit.alignment.row_examples import examples_of, in_splits, position_columns, units_of
 from causal_edit.batches import Text
-from causal_edit.errors import CausalEditError, CausalEditWarning
+from causal_edit.errors import CausalEditError, CausalEditWarning, require_positive
 from causal_edit.scm import SCM
-from causal_edit.splits import FEWEST_UNITS, Split, linked_units, split_by_unit
+from causal_edit.splits import Split, split_by_unit
 
-Input = Text | Tensor
 Supervision = Literal["labels", "direction", "model"]
-
-
-@dataclass(frozen=True, eq=False)
-class Example:
-    """Run `base` with each variable taken from its source. `label` is the wanted output, or +1/-1 for a direction."""
-
-    base: Input
-    sources: Mapping[str, Input]
-    classes: Mapping[str, tuple[Hashable, Hashable]]  # each variable's value in the base and in its source
-    label: Any = None
-    base_label: Any = None
-    unit: Hashable = None  # the word or row that it came from, for resampling
-    imitated: Input | None = None  # whose output is the target, if not the source's
-
-
-def as_input(value: Any) -> Input:
-    if isinstance(value, str):
-        return Text(value)
-    if not isinstance(value, Text | Tensor):
-        raise CausalEditError(f"A model's input must be a string or a tensor, not {type(value).__name__}.")
-    return value
+_USE_FROM_ROWS = "For (base, source, label) rows, dicts, a data frame or a file, use Task.from_rows."
 
 
 def _marked(template: str, values: Mapping[str, Any]) -> Text:
@@ -62,20 +46,42 @@ def both_ways(variable: str, classes: Sequence[Hashable], row: Sequence[Any], un
     ]
 
 
-def _units(rows: Sequence[Sequence[Any]], groups: Sequence[Hashable] | None) -> list[str]:
-    keys = [[str(item.tolist() if isinstance(item, Tensor) else item) for item in row] for row in rows]
-    apart = list(map(str, map(sorted, keys) if groups is None else groups))
-    linked = linked_units([[f" {unit}", *row] for unit, row in zip(apart, keys, strict=True)])
-    if len(set(linked)) >= FEWEST_UNITS or len(set(linked)) == len(set(apart)):
-        return linked
-    message = "Shared inputs link nearly all the rows, so some test inputs are also trained on. Add other inputs."
-    warnings.warn(message, CausalEditWarning, stacklevel=3)
-    return apart
+def _require_pairs(pairs: Any, answers: Sequence[str] | None, classes: Sequence[str] | None) -> None:
+    """Rows of another shape would otherwise be read as prompts, without a word."""
+    table = isinstance(pairs, str | Mapping) or not hasattr(pairs, "__len__") or hasattr(pairs, "columns")
+    if table or any(isinstance(row, Mapping) or not hasattr(row, "__len__") for row in pairs):
+        raise CausalEditError(f"Each row here is a list of inputs, one for each class. {_USE_FROM_ROWS}")
+
+    def ends_in_label(row: Sequence[Any]) -> bool:
+        *prompts, last = row
+        if not isinstance(last, str):
+            return isinstance(last, int | float)
+        among_prompts = all(not isinstance(prompt, str) or len(prompt.split()) > 1 for prompt in prompts)
+        return last.strip() in [each.strip() for each in answers or ()] or (among_prompts and len(last.split()) == 1)
+
+    if classes is None and len(pairs) and all(len(row) > 2 and ends_in_label(row) for row in pairs):
+        raise CausalEditError(
+            f"The last item of each row looks like a label, and would be run as a prompt. {_USE_FROM_ROWS} "
+            "If it is a prompt, name the classes=."
+        )
+
+
+def _warn_of_missing_values(splits: Mapping[Split, Sequence[Example]], variables: Sequence[str]) -> None:
+    for split, examples in splits.items():
+        for name in variables:
+            if len({value for example in examples for value in example.classes.get(name, ())}) < 2:
+                message = f"{name} has one value on the {split} split's words, so nothing there changes it. Add words."
+                warnings.warn(message, CausalEditWarning, stacklevel=3)
+
+
+def _answers_among(examples: Sequence[Example], kinds: Any = str) -> tuple[Any, ...] | None:
+    labels = [label for example in examples for label in (example.label, example.base_label) if label is not None]
+    return tuple(sorted(set(labels))) if labels and all(isinstance(label, kinds) for label in labels) else None
 
 
 @dataclass(frozen=True, eq=False)
 class Task:
-    """Examples in three splits. Build one with `from_scm`, `from_pairs` or `from_preferences`."""
+    """Examples in three splits. Build one with `from_rows`, `from_scm`, `from_pairs` or `from_preferences`."""
 
     splits: Mapping[Split, Sequence[Example]] = field(repr=False)
     variables: tuple[str, ...]
@@ -83,6 +89,36 @@ class Task:
     tokenizer: Any = field(default=None, repr=False)
     answers: tuple[Any, ...] | None = None
     tolerance: float | None = None
+
+    @classmethod
+    def from_rows(
+        cls,
+        rows: Any,
+        *,
+        tokenizer: Any = None,
+        answers: Sequence[str | int] | None = None,
+        columns: Mapping[str, str] | None = None,
+        positions: Mapping[str, str | tuple[str, str]] | None = None,
+        variable: str = "concept",
+        tolerance: float | None = None,
+    ) -> "Task":
+        """Your own examples: with the variable taken from `source`, the model should give `label` on `base`.
+
+        `rows` are tuples, dicts, a data frame, a `datasets` object or a file, or a dict of those by split. The fields
+        are base, source and label, then, if you have them, base_label, base_position, source_position, split and
+        group. `columns` gives your name for any of them. `positions` names further positions, each with its column, or
+        its (base, source) columns. `answers` are the words that are compared, by default all the labels.
+        Without labels, the target is the model's own output on the source.
+        """
+        named = {name: [at] if isinstance(at, str) else list(at) for name, at in (positions or {}).items()}
+        found = read_rows(rows, columns or {}, [column for pair in named.values() for column in pair])
+        examples = examples_of(found, variable, answers, position_columns(found, named))
+        given_as_ids = isinstance(examples[0].base, Tensor)  # after a text, a number is as likely a class as a token
+        compared = tuple(answers) if answers else _answers_among(examples, (str, tuple, *[int] * given_as_ids))
+        if compared is not None and len(compared) < 2:
+            raise CausalEditError(f"The only answer is {compared[0]!r}, which cannot be missed. List more in answers=.")
+        supervision: Supervision = "model" if examples[0].label is None else "labels"
+        return cls(in_splits(examples, found), (variable,), supervision, tokenizer, compared, tolerance)
 
     @classmethod
     def from_scm(
@@ -95,6 +131,8 @@ class Task:
         output: str | None = None,
         size: int = 1000,
         tolerance: float | None = None,
+        hold_out: str | Sequence[str] = (),
+        minimal: bool = False,
         seed: int = 0,
     ) -> "Task":
         """Chapter 3: a causal model gives the label of each interchange.
@@ -102,6 +140,9 @@ class Task:
         `encode` turns the variables' values into a model input. It is a function, or a template such as
         "The {noun} near the {place}", whose fields become named positions. Output values that are strings are next
         words, whole numbers are class indices, and floats are regression targets, met within `tolerance`.
+
+        `hold_out` names inputs whose values each appear in one split only. With `minimal`, a source differs from its
+        base in one input, which changes the variable.
         """
         names = (variables,) if isinstance(variables, str) else tuple(variables)
         output = output or scm.output
@@ -110,23 +151,28 @@ class Task:
         def as_model_input(values: Mapping[str, Any]) -> Input:
             return _marked(encode, values) if isinstance(encode, str) else as_input(encode(values))
 
-        sampled = scm.sample_counterfactuals(names, size, output=output, seed=seed)
-        examples = []
-        for item in sampled:
-            base, sources = scm.run(item.base), {name: scm.run(source) for name, source in item.sources.items()}
-            examples.append(
-                Example(
-                    as_model_input(base),
-                    {name: as_model_input(values) for name, values in sources.items()},
-                    {name: (base[name], values[name]) for name, values in sources.items()},
-                    item.outcome,
-                    item.base_outcome,
-                    unit=repr((item.base, item.sources)),  # a repeated question stays in one split, and counts once
+        def sampled(model: SCM, count: int) -> list[Example]:
+            examples = []
+            for item in model.sample_counterfactuals(names, count, output=output, minimal=minimal, seed=seed):
+                base, sources = scm.run(item.base), {name: scm.run(source) for name, source in item.sources.items()}
+                # A repeated question stays in one split, and counts once. So does a minimal pair, either way round.
+                question = (
+                    sorted(map(repr, (item.base, *item.sources.values()))) if minimal else (item.base, item.sources)
                 )
-            )
-        labels = [label for example in examples for label in (example.label, example.base_label)]
-        answers = tuple(sorted(set(labels))) if all(isinstance(label, str) for label in labels) else None
-        splits = split_by_unit(examples, [str(example.unit) for example in examples], "The task")
+                inputs = as_model_input(base), {name: as_model_input(values) for name, values in sources.items()}
+                classes = {name: (base[name], values[name]) for name, values in sources.items()}
+                examples.append(Example(*inputs, classes, item.outcome, item.base_outcome, unit=repr(question)))
+            return examples
+
+        require_positive(size=size)
+        if hold_out:
+            models = restricted_models(scm, [hold_out] if isinstance(hold_out, str) else hold_out)
+            splits = {split: sampled(model, max(1, round(SHARES[split] * size))) for split, model in models.items()}
+            _warn_of_missing_values(splits, names)
+        else:
+            examples = sampled(scm, size)
+            splits = split_by_unit(examples, [str(example.unit) for example in examples], "The task")
+        answers = _answers_among([example for part in splits.values() for example in part])
         return cls(splits, names, "direction" if partial else "labels", tokenizer, answers, tolerance)
 
     @classmethod
@@ -146,10 +192,11 @@ class Task:
         Each row holds one input for each of `classes`. `answers` are the next words that matter, by default all.
         Rows that share an input, or an entry in `groups`, stay in one split.
         """
+        _require_pairs(pairs, answers, classes)
         if groups is not None and len(groups) != len(pairs):
             raise CausalEditError(f"There are {len(pairs)} rows but {len(groups)} groups. Give one group for each row.")
         names = classes or [str(number) for number in range(len(pairs[0]) if len(pairs) else 0)]
-        units = _units(pairs, groups)
+        units = units_of(pairs, groups)
         rows = [both_ways(variable, names, row, unit) for row, unit in zip(pairs, units, strict=True)]
         by_split = split_by_unit(rows, units, "The task")
         splits = {split: [example for row in part for example in row] for split, part in by_split.items()}
@@ -175,3 +222,21 @@ class Task:
             for split, examples in task.splits.items()
         }
         return replace(task, splits=splits, supervision="direction")
+
+
+def task_positions(task: Task, given: Any) -> list[Where]:
+    """A list's entries, or the one position that was given. The default gives way to those of the task's own rows."""
+    if not isinstance(task, Task):
+        raise CausalEditError(f"Expected a Task, not {type(task).__name__}. Make one with Task.from_rows(rows).")
+    own: list[Where] = [name for examples in task.splits.values() for example in examples[:1] for name in example.marks]
+    return list(dict.fromkeys(own if own and given is DEFAULT else map(as_where, as_list(given))))
+
+
+def task_position(task: Task, given: Any) -> Where:
+    """For one search, in which a list is those tokens together."""
+    own = task_positions(task, DEFAULT)
+    if given is DEFAULT and len(own) > 1:
+        raise CausalEditError(
+            f"The task has several positions. Choose one with positions=: {', '.join(map(str, own))}."
+        )
+    return own[0] if given is DEFAULT else as_where(given)

@@ -1,0 +1,70 @@
+"""A runner for batches that hold each row several times, so that one pass tries a different edit on each copy."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from torch import Tensor
+
+from causal_edit.batches import Batch
+from causal_edit.edits import Delta
+from causal_edit.engine.runner import Point, Runner
+from causal_edit.engine.trials import Swap
+
+
+def repeat_rows(value: Any, times: int) -> Any:
+    """Each row `times` over, in a tensor or in a block's output that starts with one."""
+    if times == 1 or value is None:
+        return value
+    if isinstance(value, Tensor):
+        return value.repeat_interleave(times, dim=0)
+    rest = (
+        repeat_rows(x, times) if isinstance(x, Tensor) and x.shape[:1] == value[0].shape[:1] else x for x in value[1:]
+    )
+    return type(value)((repeat_rows(value[0], times), *rest))
+
+
+@dataclass(eq=False)
+class Repeated(Batch):
+    original: Any = None
+    times: int = 1
+
+    @classmethod
+    def of(cls, batch: Batch, times: int) -> Batch:
+        inputs = {name: repeat_rows(tensor, times) for name, tensor in batch.inputs.items()}
+        fields = vars(batch) | {"inputs": inputs, "read": repeat_rows(batch.read, times)}
+        return batch if times == 1 else cls(**fields, original=batch, times=times)
+
+
+class RepeatingRunner(Runner):
+    """What no edit touches is computed, cached and checked for one copy only."""
+
+    def _unedited_at(self, batch: Batch, points: Sequence[Point]) -> list[Any]:
+        if not isinstance(batch, Repeated):
+            return super()._unedited_at(batch, points)
+        return [repeat_rows(value, batch.times) for value in super()._unedited_at(batch.original, points)]
+
+    def _prefix_cache(self, batch: Batch, edits: Sequence[Swap | Delta], cut: int, edited: bool) -> Any:
+        from transformers import DynamicCache
+
+        if edited or batch.read is None:
+            return super()._prefix_cache(batch, edits, cut, edited)
+        original, times = (batch.original, batch.times) if isinstance(batch, Repeated) else (batch, 1)
+        # Every position has a cut of its own. Rounded up to a power of two, a few kept prefixes serve them all.
+        longer = max(cut, min(1 << (cut - 1).bit_length(), int(batch.read.min())))
+        cache = DynamicCache()
+        for number, layer in enumerate(super()._prefix_cache(original, [], longer, False).layers):
+            cache.update(*(repeat_rows(state[:, :, :cut], times) for state in (layer.keys, layer.values)), number)
+        return cache
+
+    def _verify(self, batch: Batch, edits: Sequence[Swap | Delta], using: frozenset[str]) -> None:
+        if any(using < done for done in self._verified):
+            self._verified.add(using)
+        elif isinstance(batch, Repeated):
+            first = slice(None, None, batch.times)
+            swaps = [edit for edit in edits if isinstance(edit, Swap) and edit.mask is not None]
+            super()._verify(
+                batch.original, [replace(e, value=e.value[first], mask=e.mask[first]) for e in swaps], using
+            )  # type: ignore[index]
+        else:
+            super()._verify(batch, edits, using)

@@ -1,0 +1,151 @@
+"""From a user's rows to a task's examples: their inputs, labels, positions and splits."""
+
+import warnings
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from torch import Tensor
+
+from causal_edit.alignment.examples import Example, as_input, shown
+from causal_edit.alignment.matching import Where, as_where
+from causal_edit.alignment.row_data import SPLIT_NAMES, Cell, Row
+from causal_edit.errors import CausalEditError, CausalEditWarning, require_choice
+from causal_edit.heads.encoder import naming
+from causal_edit.splits import FEWEST_UNITS, SPLITS, Split, linked_units, split_by_unit, split_of
+
+PositionColumns = Mapping[str, tuple[Any, Any]]  # a position's name, and the keys of a row that hold it
+
+
+def units_of(rows: Sequence[Sequence[Any]], groups: Sequence[Hashable] | None) -> list[str]:
+    """What each row is split by. Rows that share an input or a group go together, unless that joins nearly all."""
+    keys = [[str(item.tolist() if isinstance(item, Tensor) else item) for item in row] for row in rows]
+    apart = list(map(str, map(sorted, keys) if groups is None else groups))
+    linked = linked_units([[f" {unit}", *row] for unit, row in zip(apart, keys, strict=True)])
+    if len(set(linked)) >= FEWEST_UNITS or len(set(linked)) == len(set(apart)):
+        return linked
+    _warn("Shared inputs link nearly all the rows, so some test inputs are also trained on. Add other inputs.")
+    return apart
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, CausalEditWarning, stacklevel=4)
+
+
+def _in_all_or_none(rows: Sequence[Row], key: Any) -> bool:
+    lacking = [row["row"] for row in rows if key not in row]
+    if lacking and (len(lacking) < len(rows) or key in ("base", "source") or isinstance(key, tuple)):
+        name = key[1] if isinstance(key, tuple) else key
+        raise CausalEditError(f"Row {lacking[0]} has no {name}. Fill it in, or leave the row out.")
+    return not lacking
+
+
+def _input(cell: Any) -> Any:
+    typed = cell.typed() if isinstance(cell, Cell) else cell
+    return as_input(str(cell) if isinstance(cell, Cell) and not isinstance(typed, list) else typed)
+
+
+def _labels(cells: Sequence[Any], answers: Sequence[Any] | None, with_text: bool) -> list[Any]:
+    """Words, class names, whole numbers, tuples of token ids or floats, all of one kind."""
+    if all(isinstance(cell, Cell) for cell in cells):
+        typed = [cell.typed() for cell in cells]
+        # After a text, "7" may be the next word. A classifier reads it as a class all the same.
+        as_written = any(isinstance(each, str) for each in typed) or (with_text and all(type(t) is int for t in typed))
+        cells = list(map(str, cells)) if as_written else typed
+    labels = [cell.tolist() if hasattr(cell, "tolist") else cell for cell in cells]
+    if any(isinstance(label, list | tuple) for label in labels):
+        labels = [tuple(label) if isinstance(label, list | tuple) else (label,) for label in labels]
+    numeric = all(isinstance(label, int | float) for label in labels)
+    if not numeric and {type(label) for label in labels} not in ({str}, {tuple}):
+        raise CausalEditError("The labels must all be strings, all be numbers, or all be lists of token ids.")
+    if not answers:
+        return labels
+    by_name = {str(number): answer for number, answer in enumerate(answers) if isinstance(answer, str)}
+    by_name |= {str(answer).strip(): answer for answer in answers}
+    names = [str(int(label) if isinstance(label, bool) else label).strip() for label in labels]
+    for name in set(names) - set(by_name):
+        require_choice("label", name, answers)
+    return [by_name[name] for name in names]
+
+
+def _position(cell: Any) -> Where:
+    cell = cell.typed() if isinstance(cell, Cell) else cell
+    # A row holds data, so a tuple is its tokens and not a range. A data frame may have turned an index into a float.
+    return as_where(list(cell) if isinstance(cell, tuple) else int(cell) if isinstance(cell, float) else cell)
+
+
+def position_columns(rows: Sequence[Row], named: Mapping[str, Sequence[str]]) -> PositionColumns:
+    found: dict[str, tuple[Any, Any]] = {name: (("column", at[0]), ("column", at[-1])) for name, at in named.items()}
+    keys = ("base_position", "source_position", "position")
+    base, source, both = (key if _in_all_or_none(rows, key) else None for key in keys)
+    if base or source or both:
+        if not ((base or both) and (source or both)):
+            raise CausalEditError("Give both base_position and source_position, or one column named position.")
+        found["position"] = (base or both, source or both)
+    return found
+
+
+def examples_of(
+    rows: Sequence[Row], variable: str, answers: Sequence[Any] | None, positions: PositionColumns
+) -> list[Example]:
+    for key in ("base", "source", *(key for pair in positions.values() for key in pair)):
+        _in_all_or_none(rows, key)
+    examples = []
+    for row in rows:
+        with naming(f"Row {row['row']}"):
+            marks = {name: (_position(row[base]), _position(row[source])) for name, (base, source) in positions.items()}
+            sources, classes = {variable: _input(row["source"])}, {variable: ("base", "source")}
+            examples.append(Example(_input(row["base"]), sources, classes, marks=marks, row=row["row"]))
+    if not _in_all_or_none(rows, "label"):
+        if unused := [name for name in rows[0]["columns"] if "label" in name or "answer" in name]:
+            raise CausalEditError(
+                f"No column is named label, but there is {', '.join(unused)}. Name the output that the interchange "
+                f"should give, as in columns={{'label': {unused[-1]!r}}}."
+            )
+        return examples
+    cells = [row[key] for key in ("label", "base_label") if _in_all_or_none(rows, key) for row in rows]
+    labels = _labels(cells, answers, with_text=not isinstance(examples[0].base, Tensor))
+    return [
+        replace(example, label=label, base_label=before, classes={variable: (before, label)})
+        for example, label, before in zip(examples, labels, labels[len(rows) :] or [None] * len(rows), strict=False)
+    ]
+
+
+def _pair(example: Example) -> list[str]:
+    return [str(shown(item)) for item in (example.base, *example.sources.values())]
+
+
+def _held_back(train: list[Example], split: Split) -> list[Example]:
+    """About a fifth of the training units, which leave `train`."""
+    units = sorted({str(example.unit) for example in train})
+    if len(units) < 2:
+        raise CausalEditError(f"There is no {split} split, and too few training rows to make one. Add rows.")
+    taken = {unit for unit in units[1:] if split_of(f"{split} {unit}") == "test"} or {units[-1]}
+    held = [example for example in train if example.unit in taken]
+    _warn(f"There is no {split} split, so {len(held)} of the {len(train)} training rows serve as one.")
+    train[:] = [example for example in train if example.unit not in taken]
+    return held
+
+
+def in_splits(examples: Sequence[Example], rows: Sequence[Row]) -> dict[Split, list[Example]]:
+    """The user's own splits, with any that is missing taken from training. Without any, a hash decides."""
+    groups = [str(row["group"]) for row in rows] if _in_all_or_none(rows, "group") else None
+    names = [str(row["split"]).strip().lower() for row in rows] if _in_all_or_none(rows, "split") else []
+    pairs = list(map(_pair, examples))
+    if len(set(names)) < 2:
+        units = units_of(pairs, groups)
+        return split_by_unit(
+            [replace(each, unit=at) for each, at in zip(examples, units, strict=True)], units, "The task"
+        )
+    splits: dict[Split, list[Example]] = {split: [] for split in SPLITS}
+    for example, name, unit in zip(examples, names, groups or [str(sorted(pair)) for pair in pairs], strict=True):
+        require_choice("split", name, SPLIT_NAMES)
+        splits[SPLIT_NAMES[name]].append(replace(example, unit=unit))
+    if not splits["train"]:
+        raise CausalEditError("No row is in the split 'train'. Add some, or leave the splits out.")
+    for split in ("validation", "test"):
+        splits[split] = splits[split] or _held_back(splits["train"], split)
+    trained = {tuple(_pair(example)) for example in splits["train"]}
+    if repeated := sum(tuple(_pair(example)) in trained for example in splits["test"]):
+        _warn(f"{repeated} of the {len(splits['test'])} test rows are also training rows, which flatters the result.")
+    return splits
