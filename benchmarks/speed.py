@@ -1,17 +1,20 @@
 """Alignment search beside pyvene, TransformerLens and nnsight, and what a patch costs at serving time."""
 
+import functools
 import json
 import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
-from statistics import median
+from statistics import mean, median
 
 from common import GPT2, Targets, arguments, built_in_words, load, print_table, run_measured
 
 OURS, PEERS = "causal_edit", ("pyvene", "transformer_lens", "nnsight")
 REQUIREMENTS = ("transformer-lens==4.5.*", "pyvene", "nnsight")
+PEER_FOLDER = Path.home() / ".cache" / "causal_edit" / "peers"
+LAYERS, NOUN_COLUMN, BATCH_SIZE = list(range(12)), 2, 32
 PATCH = Path(__file__).parents[1] / "examples" / "gender_stereotype.safetensors"
 FRAMES = (
     "Yesterday the {} said that",
@@ -34,29 +37,63 @@ def peer_python(folder):
     return python
 
 
-def shared_data(model, tokenizer):
-    """Five-token prompts with a one-token noun or name at column 2, split by word. Labels are the model's own."""
-    import torch
-
-    from causal_edit import Task
-
+def shared_pairs(tokenizer):
+    """Five-token prompts with a one-token noun at one column, and the word by which each pair is split."""
     words = [pair.split("/") for pair in built_in_words("nouns")]
     words = [pair for pair in words if all(len(tokenizer.encode(f" {word}")) == 1 for word in pair)]
-    pairs, groups = (
-        [[frame.format(word) for word in pair] for pair in words for frame in FRAMES],
-        [pair[0] for pair in words for _ in FRAMES],
-    )
-    answers, encoded = [tokenizer.encode(word)[0] for word in (" he", " she")], {}
-    for split, examples in Task.from_pairs(pairs, groups=groups).splits.items():
-        examples = [examples[at] for at in torch.randperm(len(examples), generator=torch.Generator().manual_seed(0))]
-        base, source = (
-            tokenizer(texts).input_ids
-            for texts in ([e.base.text for e in examples], [e.sources["concept"].text for e in examples])
-        )
-        with torch.no_grad():
-            labels = model(torch.tensor(source), logits_to_keep=1).logits[:, 0, answers].argmax(dim=1)
-        encoded[split] = {"base": base, "source": source, "label": labels.tolist()}
-    return {"pairs": pairs, "groups": groups, "answers": answers, "column": 2, "encoded": encoded}
+    pairs = [[frame.format(word) for word in pair] for pair in words for frame in FRAMES]
+    return pairs, [pair[0] for pair in words for _ in FRAMES]
+
+
+def optimiser_settings(steps):
+    """Adam's betas, and its rate at each step of our search, read from the loop itself."""
+    import torch
+    from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+    from causal_edit.alignment.das import turning_rate
+    from causal_edit.engine.loop import optimise
+
+    seen, weight = [], torch.zeros(1)
+    with register_optimizer_step_pre_hook(lambda optimiser, *_: seen.append(dict(optimiser.param_groups[0]))):
+        optimise([([weight], turning_rate(768))], lambda step: [weight.sum], steps, "")
+    return {"betas": seen[0]["betas"], "rates": [each["lr"] for each in seen]}
+
+
+def shared_plan(model, tokenizer, steps):
+    """All that our sweep does, written out for the peers: its starting bases, batches, targets and learning rates."""
+    import torch
+
+    from causal_edit import Site, Task
+    from causal_edit.alignment.das import Search
+    from causal_edit.alignment.interchanges import Interchanges
+    from causal_edit.engine.loop import visit
+    from causal_edit.engine.runner import Runner
+
+    pairs, groups = shared_pairs(tokenizer)
+    task = Task.from_pairs(pairs, groups=groups, tokenizer=tokenizer, answers=["he", "she"])
+    data, sites, targets = Interchanges(Runner(model), task, BATCH_SIZE), list(map(Site, LAYERS)), {}
+    for group in (group for split in task.splits for group in data.groups(split)):
+        data.prepare(group, sites)
+        texts = (example.base.text for example in group.examples)
+        targets |= zip(texts, torch.softmax(data.plain_scores(group.base), dim=1).tolist(), strict=True)
+    number, training = {text: at for at, text in enumerate(targets)}, data.groups("train")
+
+    def numbered(examples):
+        return [[number[each.base.text], number[each.sources["concept"].text]] for each in examples]
+
+    return optimiser_settings(steps) | {
+        "pairs": pairs,
+        "groups": groups,
+        "layers": LAYERS,
+        "column": NOUN_COLUMN,
+        "batch_size": BATCH_SIZE,
+        "answers": [ids[0] for ids in data.readout.answer_ids],
+        "prompts": tokenizer(list(targets)).input_ids,
+        "targets": list(targets.values()),
+        "starts": [Search(data, site, NOUN_COLUMN).start({"concept": 1})["concept"].tolist() for site in sites],
+        "batches": [numbered(training[visit(len(training), step, 0)].examples) for step in range(steps)],
+        **{split: numbered(task.splits[split]) for split in ("validation", "test")},
+    }
 
 
 def seconds_of(work):
@@ -65,62 +102,58 @@ def seconds_of(work):
     return time.perf_counter() - started
 
 
-def multiply_rate():
-    """GFLOP/s in float32: the better of torch's kernel and oneDNN's."""
+def bare_matrix_seconds(model, plan):
+    """The products with the blocks' weights that the sweep cannot do without, timed with nothing around them.
+
+    One pass over every prompt. Then for each cell, in the blocks above it and from the noun on: forward and backward
+    for each step, and forward for validation. The last block's layers after attention see one token.
+    """
     import torch
 
-    from causal_edit.engine.runner import Runner
+    blocks, length = model.transformer.h, len(plan["prompts"][0])
 
-    layer, x = torch.nn.Linear(768, 3072).requires_grad_(False), torch.randn(2048, 768)
-    best = min(seconds_of(lambda each=each: each(x)) for each in (layer, Runner(layer).model) for _ in range(10))
-    return 2 * 2048 * 768 * 3072 / best / 1e9
+    @functools.cache
+    def seconds(name, rows, backward):
+        weights = [block.get_submodule(name).weight.detach() for block in blocks]
+        weights = [weight.T for weight in weights] if backward else weights
+        inputs, started = torch.randn(rows, len(weights[0])), time.process_time()
+        for weight in weights:
+            inputs @ weight
+        return (time.process_time() - started) / len(weights)
+
+    names, total = ("attn.c_attn", "attn.c_proj", "mlp.c_fc", "mlp.c_proj"), 0.0
+    passes = [(len(batch), backward) for batch in plan["batches"] for backward in (False, True)]
+    for name in names:
+        total += len(blocks) * len(plan["prompts"]) / BATCH_SIZE * seconds(name, BATCH_SIZE * length, False)
+        for above in (above for layer in plan["layers"] for above in range(layer + 1, len(blocks))):
+            tokens = 1 if above == len(blocks) - 1 and name != names[0] else length - plan["column"]
+            total += sum(
+                seconds(name, rows * tokens, back) for rows, back in [*passes, (len(plan["validation"]), False)]
+            )
+    return total
 
 
-def against_peers(targets, options, data, file):
-    file.write_text(json.dumps(data))
-    pythons = {OURS: sys.executable, **dict.fromkeys(PEERS, peer_python(options.peers))}
-
-    def work(tool, job, *numbers):
-        printed, _, gigabytes = run_measured(
-            [pythons[tool], Path(__file__).with_name("speed_workers.py"), tool, job, file, *numbers]
-        )
-        print(tool, job, printed.splitlines()[-1], file=sys.stderr, flush=True)
-        return json.loads(printed.splitlines()[-1]), gigabytes
-
-    steps = [{tool: sum(work(tool, "step")[0]) for tool in pythons} for _ in range(options.repeats)]
-    (layer, goal, default_seconds), _ = work(OURS, "sweep", 40, 0)
-    settings = {peer: work(peer, "tune", goal - 0.01, layer)[0] for peer in PEERS}
-    sweeps = [{peer: work(peer, "sweep", *settings[peer]) for peer in PEERS}]
-    # Like is compared with like: we must reach what the peers' whole sweeps did, and are not told the layer.
-    reached = max(iia for (_, iia, _), _ in sweeps[0].values())
-    settings[OURS] = work(OURS, "tune", reached - 0.01)[0]
-    sweeps[0][OURS] = work(OURS, "sweep", *settings[OURS])
-    for _ in range(options.sweep_repeats - 1):
-        sweeps.append({tool: work(tool, "sweep", *settings[tool]) for tool in (*PEERS, OURS)})
-    rows = [
-        [
-            tool,
-            median(run[tool] for run in steps),
-            settings[tool][0],
-            sweeps[0][tool][0][1],
-            median(run[tool][0][2] for run in sweeps),
-            median(run[tool][1] for run in sweeps),
-        ]
-        for tool in pythons
-    ]
-    print_table(["tool", "a step at each of 12 layers, s", "sweep steps", "best IIA", "sweep, s", "peak GB"], rows)
-    print(f"Our sweep at its default 40 steps: IIA {goal:.3f} at layer {layer}, in {default_seconds:.1f} s")
-    # Forward and backward, over the 3 tokens from the noun on. The last block's later layers see 1 token.
-    useful = sum(2 * 2 * 32 * 768**2 * (12 * 3 * (above - 1) + 3 * 3 + 9) for above in range(1, 12)) / 1e9 / rows[0][1]
-    print(f"Our steps multiply at {useful:.0f} GFLOP/s, and this machine at {multiply_rate():.0f} on large matrices")
-    targets.at_least(
-        "A step, times as fast as the fastest peer", median(min(run[p] for p in PEERS) / run[OURS] for run in steps), 3
-    )
-    targets.at_least(
-        "A sweep, times as fast", median(min(run[p][0][2] for p in PEERS) / run[OURS][0][2] for run in sweeps), 10
-    )
-    targets.at_least("Our sweep's IIA less the best peer's", rows[0][3] - reached, -0.01)
-    targets.at_most("Peak memory over the leanest peer's", rows[0][5] / min(row[5] for row in rows[1:]), 1)
+def against_peers(targets, options, model, plan, file):
+    file.write_text(json.dumps(plan))
+    pythons = {**dict.fromkeys((OURS, "defaults"), sys.executable), **dict.fromkeys(PEERS, peer_python(options.peers))}
+    runs = {tool: [] for tool in pythons}
+    for tool in [*pythons] * options.repeats:
+        printed, _, gigabytes = run_measured([pythons[tool], Path(__file__).with_name("speed_workers.py"), tool, file])
+        print(tool, printed.splitlines()[-1], file=sys.stderr, flush=True)
+        found = json.loads(printed.splitlines()[-1])
+        runs[tool].append([mean(found["by_layer"]), found["test"], found["seconds"], gigabytes])
+    rows = {tool: list(map(median, zip(*each, strict=True))) for tool, each in runs.items()}
+    sizes = {split: len(plan[split]) for split in ("validation", "test")}
+    print(f"{len(plan['batches'])} steps at each layer; {len(plan['prompts'])} examples, of which {sizes}")
+    header = ["tool", "mean validation IIA", "best layer's test IIA", "sweep, CPU s", "peak GB"]
+    print_table(header, [[tool, *row] for tool, row in rows.items()])
+    ours, (validation, test, seconds, gigabytes) = rows[OURS], zip(*(rows[peer] for peer in PEERS), strict=True)
+    bare = bare_matrix_seconds(model, plan)
+    print(f"The bare matrix work takes {bare:.1f} s, and our sweep {ours[2] / bare:.2f} times that")
+    targets.at_least("A sweep, times as fast as the fastest peer", min(seconds) / ours[2], 5)
+    targets.at_least("Our mean validation IIA less the best peer's", round(ours[0] - max(validation), 6), 0)
+    targets.at_least("Our test IIA less the best peer's", round(ours[1] - max(test), 6), 0)
+    targets.at_most("Peak memory over the leanest peer's", ours[3] / min(gigabytes), 1)
 
 
 def serving(targets, model):
@@ -154,7 +187,7 @@ def serving(targets, model):
     targets.at_most("Weights copied", copied, 0)
 
 
-def scaling(targets, model, tokenizer, data, budget_mb=8):
+def scaling(targets, model, tokenizer, pairs, budget_mb=8):
     from causal_edit import Site, Task
     from causal_edit.alignment.das import Search, projections
     from causal_edit.alignment.interchanges import Interchanges
@@ -169,7 +202,7 @@ def scaling(targets, model, tokenizer, data, budget_mb=8):
         search.data.evaluate("test", search.site, 2, projections(bases))
         sizes.append(runner.cache.size / 2**20)
 
-    sizes, few = [], data["pairs"][:100]
+    sizes, few = [], pairs[:100]
     small, large = (seconds_of(lambda pairs=pairs: one_epoch(pairs)) for pairs in (few, few * 10))
     targets.at_most("Ten times the pairs, times the time", large / small, 11)
     targets.at_most("Activation cache, MB", max(sizes), budget_mb)
@@ -177,21 +210,19 @@ def scaling(targets, model, tokenizer, data, budget_mb=8):
 
 def main():
     parser = arguments(__doc__)
-    parser.add_argument(
-        "--peers", type=Path, default=Path.home() / ".cache" / "causal_edit" / "peers", help="their environment"
-    )
-    parser.add_argument("--repeats", type=int, default=3, help="alternating runs of the steps")
-    parser.add_argument("--sweep-repeats", type=int, default=3, help="alternating runs of the sweeps")
+    parser.add_argument("--peers", type=Path, default=PEER_FOLDER, help="their environment")
+    parser.add_argument("--steps", type=int, default=6, help="at each layer; by default about one epoch")
+    parser.add_argument("--repeats", type=int, default=1, help="alternating runs of the sweeps")
     parser.add_argument("--only", choices=["peers", "serving"])
     options, targets = parser.parse_args(), Targets()
     model, tokenizer = load(GPT2)
-    data = shared_data(model, tokenizer)
     if options.only != "peers":
         serving(targets, model)
-        scaling(targets, model, tokenizer, data)
+        scaling(targets, model, tokenizer, shared_pairs(tokenizer)[0])
     if options.only != "serving":
         with tempfile.TemporaryDirectory() as scratch:
-            against_peers(targets, options, data, Path(scratch) / "data.json")
+            plan = shared_plan(model, tokenizer, options.steps)
+            against_peers(targets, options, model, plan, Path(scratch) / "plan.json")
     targets.finish(options.check)
 
 

@@ -1,7 +1,8 @@
-"""One tool's side of benchmarks/speed.py, in its own process: `python speed_workers.py TOOL JOB DATA [STEPS RATE]`.
+"""One tool's side of benchmarks/speed.py, in its own process: `python speed_workers.py TOOL PLAN`.
 
-Each tool fits a rank-1 subspace at the noun's token of a GPT-2 block's output, in batches of 32. Each peer has its
-weights frozen, its source activations computed once, and its head run on the last token only.
+Each tool fits a rank-1 subspace at the noun's token of every GPT-2 block's output, from the plan's starting bases, on
+its batches, with its loss and learning rates. Each peer has frozen weights, a fused GELU, a head that computes two
+words at one token, and every layer's source activations from one pass that ends at the noun.
 """
 
 import json
@@ -13,232 +14,182 @@ from pathlib import Path
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-GPT2, LAYERS, BATCH, TIMED_STEPS = "openai-community/gpt2", range(12), 32, 2
+GPT2 = "openai-community/gpt2"
+LAST_TOKEN = {"logits_to_keep": 1, "use_cache": False}
 
 
-def gpt2():
-    return AutoModelForCausalLM.from_pretrained(GPT2).eval().requires_grad_(False)
+def gpt2(**options):
+    return AutoModelForCausalLM.from_pretrained(GPT2, **options).eval().requires_grad_(False)
+
+
+def tuned_gpt2(words):
+    """The same function for these words, at less cost."""
+    model = gpt2(activation_function="gelu_pytorch_tanh")
+    model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight[words], requires_grad=False)
+    model.lm_head.out_features = len(words)
+    return model
+
+
+def bridged(model):
+    from transformer_lens.model_bridge import TransformerBridge
+
+    return TransformerBridge.boot_transformers(GPT2, hf_model=model, device="cpu").eval().requires_grad_(False)
+
+
+def moved(hidden, source, raw):
+    basis = raw / raw.norm()
+    return hidden + (source - hidden) @ basis @ basis.T
 
 
 class Peer:
-    """A plain training loop, for the peers that have none."""
+    """A plain training loop around each peer's own way to intervene."""
 
-    def __init__(self, data):
-        self.answers, self.column = data["answers"], data["column"]
-        self.splits = {
-            name: {key: torch.tensor(value) for key, value in part.items()} for name, part in data["encoded"].items()
-        }
+    def __init__(self, plan):
+        self.plan, self.column, self.model = plan, plan["column"], tuned_gpt2(plan["answers"])
 
-    def sources(self, layer, ids):
+    def read(self, ids):
+        """Bare hooks, which are quicker than any peer's own collection."""
+        seen = []
+        hooks = [block.register_forward_hook(lambda _, __, out: seen.append(out[:, -1])) for block in self.blocks()]
+        self.model(ids, **LAST_TOKEN)
+        for hook in hooks:
+            hook.remove()
+        return seen
+
+    def blocks(self):
+        return self.model.transformer.h
+
+    def swapped(self, hidden, source, raw):
+        hidden = hidden.clone()
+        hidden[:, self.column] = moved(hidden[:, self.column].clone(), source, raw)
+        return hidden
+
+    def sweep(self):
+        plan, prompts = self.plan, torch.tensor(self.plan["prompts"])
+        targets, fitted = torch.tensor(plan["targets"]), {}
         with torch.no_grad():
-            return torch.cat([self.read(layer, part) for part in ids.split(128)])
+            leads, lead_of = prompts[:, : self.column + 1].unique(dim=0, return_inverse=True)
+            sources = self.read(leads)
 
-    def trained(self, layer, data, steps, rate):
-        torch.manual_seed(0)
-        sources = self.sources(layer, data["source"])
-        parameters, logits = self.intervention(layer)
-        optimiser, started = torch.optim.Adam(parameters, lr=rate), time.perf_counter()
-        for _ in range(steps):
-            rows = torch.randperm(len(sources))[:BATCH]
-            torch.nn.functional.cross_entropy(logits(data["base"][rows], sources[rows]), data["label"][rows]).backward()
-            optimiser.step()
-            optimiser.zero_grad()
-        return logits, time.perf_counter() - started
+        def run(layer, logits, pairs):
+            base, source = torch.tensor(pairs).T
+            return logits(prompts[base], sources[layer][lead_of[source]]), targets[source]
 
-    def accuracy(self, layer, logits, split):
-        data = self.splits[split]
-        with torch.no_grad():
-            return (
-                (logits(data["base"], self.sources(layer, data["source"])).argmax(dim=1) == data["label"])
-                .float()
-                .mean()
-                .item()
-            )
+        @torch.no_grad()
+        def judge(layer, split):
+            found, wanted = run(layer, fitted[layer], plan[split])
+            iia = (found.argmax(dim=1) == wanted.argmax(dim=1)).float().mean().item()
+            return torch.nn.functional.cross_entropy(found, wanted).item(), iia
 
-    def step_seconds(self, layer):
-        one_batch = {key: value[:BATCH] for key, value in self.splits["train"].items()}
-        return self.trained(layer, one_batch, TIMED_STEPS, 0.01)[1] / TIMED_STEPS
-
-    def sweep(self, layers, steps, rate):
-        # Steps that see only part of the data need only that part's sources.
-        data = {key: value[: max(1, steps) * BATCH] for key, value in self.splits["train"].items()}
-        fitted = {layer: self.trained(layer, data, steps, rate)[0] for layer in layers}
-        best = max(layers, key=lambda layer: self.accuracy(layer, fitted[layer], "validation"))
-        return best, self.accuracy(best, fitted[best], "test")
+        for layer, start in zip(plan["layers"], plan["starts"], strict=True):
+            raw = torch.tensor(start, requires_grad=True)
+            optimiser, fitted[layer] = torch.optim.Adam([raw], betas=plan["betas"]), self.intervention(layer, raw)
+            for pairs, rate in zip(plan["batches"], plan["rates"], strict=True):
+                optimiser.param_groups[0]["lr"] = rate
+                torch.nn.functional.cross_entropy(*run(layer, fitted[layer], pairs)).backward()
+                optimiser.step()
+                optimiser.zero_grad()
+        by_layer = {layer: judge(layer, "validation") for layer in fitted}
+        return [iia for _, iia in by_layer.values()], judge(min(by_layer, key=by_layer.get), "test")[1]
 
 
 class Pyvene(Peer):
-    def __init__(self, data):
+    def __init__(self, plan):
         import pyvene
 
-        super().__init__(data)
-        self.model, self.pyvene = gpt2(), pyvene
+        super().__init__(plan)
+        self.pyvene, self.model.config.use_cache = pyvene, False
         self.model.forward = partial(self.model.forward, logits_to_keep=1)
-        self.model.config.use_cache = False
 
-    def read(self, layer, ids):
-        # A bare hook that ends the pass early is quicker than pyvene's own collection.
-        def stop(module, inputs, output):
-            raise StopIteration(output[:, self.column])
+    def intervention(self, layer, raw):
+        class RankOne(self.pyvene.TrainableIntervention, self.pyvene.DistributedRepresentationIntervention):
+            def forward(self, base, source, subspaces=None, **options):
+                return moved(base, source, raw)
 
-        with self.model.transformer.h[layer].register_forward_hook(stop):
-            try:
-                self.model(ids)
-            except StopIteration as stopped:
-                return stopped.value
-
-    def intervention(self, layer):
-        pyvene = self.pyvene
-        site = {"layer": layer, "component": "block_output", "low_rank_dimension": 1}
-        config = pyvene.IntervenableConfig([site], intervention_types=pyvene.LowRankRotatedSpaceIntervention)
-        wrapped = pyvene.IntervenableModel(config, self.model)
+        config = self.pyvene.IntervenableConfig([{"layer": layer, "component": "block_output"}], RankOne)
+        wrapped, where = self.pyvene.IntervenableModel(config, self.model), {"base": self.column}
 
         def logits(ids, sources):
-            output = wrapped(
-                {"input_ids": ids}, source_representations=sources[:, None], unit_locations={"base": self.column}
-            )
-            return output[1].logits[:, -1, self.answers]
+            output = wrapped({"input_ids": ids}, source_representations=sources[:, None], unit_locations=where)
+            return output[1].logits[:, -1]
 
-        return list(next(iter(wrapped.interventions.values())).parameters()), logits
+        return logits
 
 
 class Nnsight(Peer):
-    def __init__(self, data):
+    def __init__(self, plan):
         from nnsight import NNsight
 
-        super().__init__(data)
-        self.model = NNsight(gpt2())
+        super().__init__(plan)
+        self.traced = NNsight(self.model)
 
-    def read(self, layer, ids):
-        with self.model.trace(ids, use_cache=False) as tracer:
-            hidden = self.model.transformer.h[layer].output[:, self.column].save()
-            tracer.stop()
-        return hidden
-
-    def intervention(self, layer):
-        raw, model, column, answers = (
-            torch.randn(768, 1).div(768**0.5).requires_grad_(),
-            self.model,
-            self.column,
-            self.answers,
-        )
-
+    def intervention(self, layer, raw):
         def logits(ids, sources):
-            basis = raw / raw.norm()
-            with model.trace(ids, use_cache=False, logits_to_keep=1):
-                hidden = model.transformer.h[layer].output.clone()
-                hidden[:, column] = hidden[:, column] + (sources - hidden[:, column]) @ basis @ basis.T
-                model.transformer.h[layer].output = hidden
-                output = model.lm_head.output[:, -1, answers].save()
+            model, swapped = self.traced, self.swapped
+            with model.trace(ids, **LAST_TOKEN):
+                model.transformer.h[layer].output = swapped(model.transformer.h[layer].output, sources, raw)
+                output = model.lm_head.output[:, -1].save()
             return output
 
-        return [raw], logits
+        return logits
 
 
 class TransformerLens(Peer):
-    def __init__(self, data):
-        from transformer_lens.model_bridge import TransformerBridge
-        from transformer_lens.tools.analysis import interchange
+    def __init__(self, plan):
+        super().__init__(plan)
+        self.model = bridged(self.model)
 
-        super().__init__(data)
-        self.model, self.tools = (
-            TransformerBridge.boot_transformers(GPT2, device="cpu").eval().requires_grad_(False),
-            interchange,
-        )
+    def blocks(self):
+        return [block.hook_out for block in self.model.blocks]
 
-    def _logits(self, ids):
-        return self.model(ids, logits_to_keep=1, use_cache=False)[:, -1, self.answers]
-
-    def _at(self, ids):
-        return torch.full((len(ids),), self.column)
-
-    def read(self, layer, ids):
-        return self.tools.collect_activations(
-            self.model, f"blocks.{layer}.hook_out", ids, self._logits, positions=self._at(ids)
-        )
-
-    def trained(self, layer, data, steps, rate):
-        hook, at = f"blocks.{layer}.hook_out", self._at(data["base"])
-        arguments = self.model, hook, data["base"], data["source"], data["label"], self._logits
-        started = time.perf_counter()
-        epochs = max(1, steps * BATCH // len(at))
-        found = self.tools.fit_das(
-            *arguments, rank=1, base_positions=at, source_positions=at, epochs=epochs, batch_size=BATCH, lr=rate
-        )
-        seconds, swap = time.perf_counter() - started, self.tools.SubspaceInterchange(found.subspace)
-
+    def intervention(self, layer, raw):
         def logits(ids, sources):
-            return self.tools.run_with_intervention(
-                self.model, hook, swap, ids, sources, self._logits, positions=self._at(ids)
-            )
+            hooks = [(f"blocks.{layer}.hook_out", lambda hidden, hook: self.swapped(hidden, sources, raw))]
+            return self.model.run_with_hooks(ids, fwd_hooks=hooks, **LAST_TOKEN)[:, -1]
 
-        return logits, seconds
-
-    def step_seconds(self, layer):
-        started = time.perf_counter()
-        self.sources(layer, self.splits["train"]["source"][:BATCH])  # fit_das does this inside the timed call
-        reading = time.perf_counter() - started
-        return super().step_seconds(layer) - reading / TIMED_STEPS
+        return logits
 
 
 class CausalEdit:
-    def __init__(self, data):
+    """The public call. Unlike a peer it must find the starting bases and the targets, and it runs its controls."""
+
+    def __init__(self, plan):
+        import scipy.stats  # noqa: F401  # no tool's imports are timed
+
         from causal_edit import Task, sweep
 
-        self.model, self.column, self.search = gpt2(), data["column"], sweep
-        self.task = Task.from_pairs(
-            data["pairs"], groups=data["groups"], tokenizer=AutoTokenizer.from_pretrained(GPT2), answers=["he", "she"]
-        )
-        self.data = None
+        self.plan, self.model, self.search = plan, gpt2(), sweep
+        options = {"tokenizer": AutoTokenizer.from_pretrained(GPT2), "answers": ["he", "she"]}
+        self.task = Task.from_pairs(plan["pairs"], groups=plan["groups"], **options)
+        self.options = {"steps": len(plan["batches"]), "prune": False, "batch_size": plan["batch_size"]}
 
-    def step_seconds(self, layer):
-        from dataclasses import replace
-
-        from causal_edit import Site
-        from causal_edit.alignment.das import Search
-        from causal_edit.alignment.interchanges import Interchanges
-        from causal_edit.engine.runner import Runner
-
-        one_batch = replace(self.task, splits={"train": self.task.splits["train"][:BATCH]})
-        self.data = self.data or Interchanges(Runner(self.model), one_batch, BATCH)
-        search = Search(self.data, Site(layer), self.column)
-        start = search.train(search.start({"concept": 1}), 1)  # fills the cache
-        started = time.perf_counter()
-        search.train(start, TIMED_STEPS)
-        return (time.perf_counter() - started) / TIMED_STEPS
-
-    def sweep(self, layers, steps, rate):
-        best = self.search(self.model, self.task, layers, positions=self.column, steps=steps, batch_size=BATCH).best
-        return best.site.layer, best.iia.value
+    def sweep(self):
+        found = self.search(self.model, self.task, self.plan["layers"], positions=self.plan["column"], **self.options)
+        return [row["iia"] for row in found.rows], found.best.iia.value
 
 
-TOOLS = {"causal_edit": CausalEdit, "pyvene": Pyvene, "transformer_lens": TransformerLens, "nnsight": Nnsight}
-STEPS, RATES = (0, 4, 8, 16, 32, 64), (0.03, 0.1, 0.01)
+class Defaults(CausalEdit):
+    def __init__(self, plan):
+        super().__init__(plan)
+        self.options = {}
 
 
-def fewest_steps(tool, layers, goal):
-    """The cheapest setting that reaches the goal in these layers, or else the one that comes closest."""
-    ours, tried = isinstance(tool, CausalEdit), []
-    for steps in STEPS if ours else STEPS[1:]:
-        for rate in RATES[:1] if ours else RATES:
-            tried.append((tool.sweep(layers, steps, rate)[1], steps, rate))
-            if tried[-1][0] >= goal:
-                return steps, rate
-    return max(tried)[1:]
+TOOLS = {
+    "causal_edit": CausalEdit,
+    "defaults": Defaults,
+    "pyvene": Pyvene,
+    "transformer_lens": TransformerLens,
+    "nnsight": Nnsight,
+}
 
 
 def main():
-    name, job, file, *numbers = sys.argv[1:]
+    name, file = sys.argv[1:]
     tool = TOOLS[name](json.loads(Path(file).read_text()))
-    if job == "tune":
-        result = fewest_steps(tool, list(map(int, numbers[1:] or LAYERS)), float(numbers[0]))
-    elif job == "step":
-        tool.step_seconds(LAYERS[-1])
-        result = [tool.step_seconds(layer) for layer in LAYERS]
-    else:
-        started = time.perf_counter()
-        result = (*tool.sweep(list(LAYERS), int(numbers[0]), float(numbers[1])), time.perf_counter() - started)
-    print(f"\n{json.dumps(result)}")
+    torch.optim.Adam([torch.zeros(1)])  # which imports much of torch
+    started = time.process_time()
+    by_layer, test = tool.sweep()
+    print("\n" + json.dumps({"by_layer": by_layer, "test": test, "seconds": time.process_time() - started}))
 
 
 if __name__ == "__main__":
