@@ -10,7 +10,7 @@ PROJECTED = ("query", "key", "value")
 _COUNT_NAMES = ("num_heads", "num_attention_heads", "n_heads", "n_head")
 _FUSED_NAME = re.compile(r"(^|\.)(c_attn|query_key_value|qkv_proj|Wqkv)$")
 # The order of a fused layer's outputs shows nowhere in a model's structure, so any that is not listed is refused.
-_ALL_QUERIES_FIRST = ("gpt2", "gpt_bigcode", "modernbert", "mpt", "openai-gpt", "phi3")
+_ALL_QUERIES_FIRST = ("gpt2", "gpt_bigcode", "modernbert", "mpt", "phi3")
 _GROUP_BY_GROUP = ("bloom", "falcon", "gpt_neox", "persimmon")
 
 

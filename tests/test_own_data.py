@@ -107,6 +107,14 @@ def test_a_sweep_keeps_every_cells_basis_and_scores(model, tokenizer, tmp_path):
     assert found.plot(measure="logit_difference").axes[0].get_xlabel() == "head"
 
 
+def test_a_wide_models_figures_are_exact_whatever_its_steps_round():
+    wide = build("gpt2", hidden_size=256, num_hidden_layers=2)
+    task = Task.from_rows([([5, 6 + at, 7], [5, 30 + at, 7], 8 + at % 2, 9) for at in range(12)])
+    found = align(wide, task, 0, steps=2)
+    measured = align(wide, task, 0, subspace=found.basis)
+    assert list(found.to_frame().loss) == pytest.approx(list(measured.to_frame().loss), abs=1e-5)
+
+
 def test_held_out_words_are_in_one_split_and_minimal_pairs_differ_in_one_input():
     inputs = {"first": JOBS[:20], "second": JOBS[:20], "plural": [False, True]}
     scm = SCM(inputs, {"verb": lambda plural: "are" if plural else "is"})

@@ -207,7 +207,9 @@ def align(
     place, where, given = as_site(site), task_position(task, positions), (neurons, heads, subspace)
 
     def fit(on_model: nn.Module, on_task: Task) -> tuple[Search, Bases]:
-        search = Search(Interchanges(Runner(on_model, cache_mb), on_task, batch_size), place, where, seed)
+        search = Search(
+            Interchanges(Runner(on_model, cache_mb), on_task, batch_size, may_round=True), place, where, seed
+        )
         if any(choice is not None for choice in given):
             return search, _given_bases(search, given)
         if isinstance(rank, str):

@@ -17,7 +17,7 @@ from causal_edit.errors import CausalEditError
 def _by_row(answers: Any, count: int) -> list[Sequence[Any]]:
     answers = answers.tolist() if hasattr(answers, "tolist") else answers
     given = [answers] if isinstance(answers, str | int) else list(answers)
-    rows = [each.tolist() if hasattr(each, "tolist") else each for each in given]
+    rows: list[Any] = [each.tolist() if hasattr(each, "tolist") else each for each in given]
     if not any(isinstance(row, list | tuple) for row in rows):
         return [rows] * count
     if len(rows) != count or len({len(row) if isinstance(row, list | tuple) else 0 for row in rows}) > 1 or not rows[0]:

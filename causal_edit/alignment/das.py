@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
+from numbers import Integral
 
 import torch
 from torch import Tensor
@@ -48,6 +49,8 @@ def projections(bases: Mapping[str, Tensor]) -> dict[str, Projection]:
 
 
 def ranks_for(task: Task, rank: int | Mapping[str, int]) -> dict[str, int]:
+    if not all(isinstance(each, Integral) for each in (rank.values() if isinstance(rank, Mapping) else [rank])):
+        raise CausalEditError(f"A rank is a whole number, or a dict with one for each variable, not {rank!r}.")
     if not isinstance(rank, Mapping):
         return dict.fromkeys(task.variables, rank)
     if set(rank) != set(task.variables):

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Hashable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 
 import torch
@@ -17,13 +18,14 @@ from causal_edit.batches import TOKEN_BUDGET, Batch, in_batches, in_order
 from causal_edit.engine.runner import Runner
 from causal_edit.engine.trials import Swap, Trial
 from causal_edit.errors import CausalEditError
-from causal_edit.sites import Site, site_width
+from causal_edit.sites import Site, find_stacks, hidden_width, site_width
 from causal_edit.splits import Split
 
 Projection = tuple[Tensor | None, Tensor | None]  # (read, write), or (None, None) for the whole vector
 WHOLE: Projection = (None, None)
 _SAMPLED_EXAMPLES = 256  # enough for the means and main directions that start a search
 _LONGEST_BUNDLE = 16  # half a batch
+_WIDE_MODEL = 256  # in a narrower one, rounding saves no time
 _DEFAULT_TOLERANCE = 0.1  # of the targets' standard deviation
 
 
@@ -88,8 +90,11 @@ def _marked(example: Example, where: Where) -> tuple[Where, Where | None]:
 
 
 class Interchanges:
-    def __init__(self, runner: Runner, task: Task, batch_size: int = 32) -> None:
+    def __init__(self, runner: Runner, task: Task, batch_size: int = 32, *, may_round: bool = False) -> None:
+        """With `may_round`, a training loss may be computed in bfloat16. No figure ever is."""
         self.runner, self.task, self.batch_size = runner, task, batch_size
+        wide = max((hidden_width(stack.tower) or 0 for stack in find_stacks(runner.model)), default=0) >= _WIDE_MODEL
+        self._rounds = may_round and wide and runner.head_type.tolerates_rounding and task.supervision != "direction"
         self.readout = Readout(runner.model, task.tokenizer, task.answers)
         self._groups: dict[Split, list[Group]] = {}
         self._places: dict[Split, list[list[int]]] = {}  # of each group's examples, in their split
@@ -263,7 +268,9 @@ class Interchanges:
     def loss(
         self, group: Group, site: Site, where: Where, swapped: Mapping[str, Projection], edits: Sequence[Trial] = ()
     ) -> Tensor:
-        return self.criterion.loss(self.scores(group, site, where, swapped, edits), self.targets(group)).mean()
+        criterion, targets = self.criterion, self.targets(group)  # these are kept, so they must be exact
+        with self.runner.rounded() if self._rounds else nullcontext():
+            return criterion.loss(self.scores(group, site, where, swapped, edits), targets).mean()
 
     @torch.no_grad()
     def evaluate(

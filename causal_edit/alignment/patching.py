@@ -11,7 +11,7 @@ from causal_edit.alignment.interchanges import Group
 from causal_edit.alignment.metrics import Metric
 from causal_edit.alignment.pairs import Pairs
 from causal_edit.alignment.paths import Path, run_swapped
-from causal_edit.alignment.repeating import Repeated
+from causal_edit.alignment.repeating import Repeated, RepeatingRunner
 from causal_edit.batches import chunks
 from causal_edit.engine.trials import Swap
 from causal_edit.errors import CausalEditError
@@ -51,9 +51,10 @@ class Patcher:
         # The highest layer first: it takes every shortcut, so one check covers them all.
         for number, cell in sorted(enumerate(cells), key=lambda pair: -(pair[1].site.layer or 0)):
             self.by_site.setdefault(cell.whole, []).append(number)
-        unpatched = []
-        for batch in (pairs.source(group), group.base):
-            self.runner.prepare(batch, list(self.by_site))
+        unpatched, runner = [], pairs.runner
+        assert isinstance(runner, RepeatingRunner)
+        for batch, prepare in ((pairs.source(group), runner.prepare), (group.base, runner.prepare_with_projections)):
+            prepare(batch, list(self.by_site))
             unpatched.append(metric(self.runner.unedited(batch), batch, rows).cpu())
         self.on_source, self.on_base = unpatched
         self.scores = self.on_base.repeat(len(cells), 1)

@@ -1,15 +1,19 @@
 """A runner for batches that hold each row several times, so that one pass tries a different edit on each copy."""
 
 from collections.abc import Sequence
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
+from causal_edit.attention import PROJECTED
 from causal_edit.batches import Batch
 from causal_edit.edits import Delta
 from causal_edit.engine.runner import Point, Runner
 from causal_edit.engine.trials import Swap
+from causal_edit.errors import CausalEditError
+from causal_edit.sites import Site
 
 
 def repeat_rows(value: Any, times: int) -> Any:
@@ -32,12 +36,40 @@ class Repeated(Batch):
     @classmethod
     def of(cls, batch: Batch, times: int) -> Batch:
         inputs = {name: repeat_rows(tensor, times) for name, tensor in batch.inputs.items()}
-        fields = vars(batch) | {"inputs": inputs, "read": repeat_rows(batch.read, times)}
+        fields: dict[str, Any] = vars(batch) | {"inputs": inputs, "read": repeat_rows(batch.read, times)}
         return batch if times == 1 else cls(**fields, original=batch, times=times)
 
 
 class RepeatingRunner(Runner):
     """What no edit touches is computed, cached and checked for one copy only."""
+
+    def _projections_before(self, sites: Sequence[Site]) -> list[nn.Module]:
+        """The query, key and value layers of the lowest edited block, if no edit comes before them."""
+        if not self.head_type.generates or not sites or any(site.layer is None for site in sites):
+            return []
+        layer = min(site.layer or 0 for site in sites)
+        lowest = [site for site in sites if site.layer == layer]
+        if any(site.path or site.component in ("input", "output") for site in lowest):
+            return []
+        with suppress(CausalEditError):
+            return list({self.locate(Site(layer, name, lowest[0].stack)).module for name in PROJECTED})  # type: ignore[arg-type]
+        return []
+
+    def prepare_with_projections(self, batch: Batch, sites: Sequence[Site]) -> None:
+        """`prepare`, which also keeps the projections that an edit at each site leaves as they are."""
+        with ExitStack() as stack:
+            layers: list[Point] = [layer for site in sites for layer in self._projections_before([site])]
+            self._watch(stack, layers, lambda layer, output: self.cache.put((batch, layer), output.clone()))
+            self.prepare(batch, sites)
+
+    def _skip_lower_layers(self, stack: ExitStack, batch: Batch, sites: Sequence[Site], cut: int) -> None:
+        original, times = (batch.original, batch.times) if isinstance(batch, Repeated) else (batch, 1)
+        kept = {layer: self.cache.get((original, layer)) for layer in self._projections_before(sites)}
+        super()._skip_lower_layers(stack, batch, sites, cut)
+        for layer, output in kept.items():
+            if output is not None and output.shape[:2] == original.inputs["input_ids"].shape:
+                # A copy, since some models scale or clip these in place.
+                self._replace_blocks(stack, [layer], output[:, cut:].repeat_interleave(times, dim=0))
 
     def _unedited_at(self, batch: Batch, points: Sequence[Point]) -> list[Any]:
         if not isinstance(batch, Repeated):
@@ -62,9 +94,11 @@ class RepeatingRunner(Runner):
             self._verified.add(using)
         elif isinstance(batch, Repeated):
             first = slice(None, None, batch.times)
-            swaps = [edit for edit in edits if isinstance(edit, Swap) and edit.mask is not None]
-            super()._verify(
-                batch.original, [replace(e, value=e.value[first], mask=e.mask[first]) for e in swaps], using
-            )  # type: ignore[index]
+            swaps = [
+                replace(edit, value=edit.value[first], mask=edit.mask[first])
+                for edit in edits
+                if isinstance(edit, Swap) and edit.mask is not None
+            ]
+            super()._verify(batch.original, swaps, using)
         else:
             super()._verify(batch, edits, using)

@@ -195,7 +195,7 @@ def sweep(
     rounds = [(len(cells), steps)]
     if prune and len(cells) > 2 and steps >= 4:
         rounds = [(len(cells), 0), (max(2, len(cells) // 3), steps // 4), (2, steps - steps // 4)]
-    data = Interchanges(Runner(model, cache_mb), task, batch_size)
+    data = Interchanges(Runner(model, cache_mb), task, batch_size, may_round=True)
     shared = SharedWork(
         checkpoint, lambda: (model_identity(model), _task_identity(task), rank, rounds, batch_size, seed)
     )

@@ -23,8 +23,8 @@ from causal_edit.errors import CausalEditError, require_choice, require_positive
 from causal_edit.progress import showing_progress, track
 from causal_edit.sites import Site, find_stacks, hidden_width
 
-_TOKENS_IN_A_PASS = 512  # past this a CPU is no faster, and only takes more memory
-_KEPT_PER_LAYER = 6  # hidden states: both sides' block outputs, the prefixes' keys and values, and what a path holds
+_TOKENS_IN_A_PASS = 1024  # past this a CPU is little faster, and only takes more memory
+_KEPT_PER_LAYER = 9  # hidden states: both sides' block outputs, projections, prefixes, and what a path holds
 
 
 def _mark_each_token(pairs: Pairs) -> dict[str, str]:
@@ -64,6 +64,7 @@ def _tokens_that_fit(pairs: Pairs, widths: Sequence[int]) -> int:
 def _widths(pairs: Pairs, sites: Sequence[Site], metric: Metric) -> dict[Site, int]:
     """One example runs first. That shows any mistake at once, and lets the runner check its shortcuts cheaply."""
     runner, group = pairs.runner, pairs.group([0], metric.normalised)
+    runner.prepare(group.base, sites)
     metric(runner.unedited(group.base, without=["prefix"]), group.base, [0])
     return {site: hidden.shape[-1] for site, hidden in zip(sites, runner.record(group.base, sites), strict=True)}
 

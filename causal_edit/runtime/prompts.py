@@ -96,8 +96,10 @@ class _Generate:
 
 
 def generators_around(tower: nn.Module, model: nn.Module) -> list[Any]:
-    can_generate = (each for each in model.modules() if hasattr(type(each), "generate") and tower in each.modules())
-    return [each for each in can_generate if hasattr(type(each), "can_generate") and each.can_generate()]
+    around: Iterator[Any] = (
+        each for each in model.modules() if hasattr(type(each), "generate") and tower in each.modules()
+    )
+    return [each for each in around if hasattr(type(each), "can_generate") and each.can_generate()]
 
 
 def follow_prompts(tower: nn.Module, model: nn.Module) -> None:
