@@ -10,7 +10,7 @@ import time
 from pathlib import Path
 
 import torch
-from speed_workers import LAST_TOKEN, bridged, gpt2, tuned_gpt2
+from speed_workers import LAST_TOKEN, bridged, costs, gpt2, tuned_gpt2
 
 LAYERS = HEADS = range(12)
 HEAD_WIDTH = 64
@@ -137,7 +137,7 @@ def main():
     name, file = sys.argv[1:]
     data = json.loads(Path(file).read_text())
     tool, started = TOOLS[name](data), time.process_time()
-    found = {"heads": torch.stack(tool.heads()).tolist(), "seconds": time.process_time() - started}
+    found = {"heads": torch.stack(tool.heads()).tolist(), **costs(started)}
     if hasattr(tool, "paths"):
         found["paths"] = torch.stack(tool.paths(*data["paths"])).tolist()
     print(f"\n{json.dumps(found)}")

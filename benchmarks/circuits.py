@@ -49,7 +49,9 @@ def circuit(targets, model, data):
     signs = dict.fromkeys(MOVERS + INHIBITORS, -1) | dict.fromkeys(NEGATIVE_MOVERS, 1)
     scores = []
     for name, found, heads in (("Movers", direct, MOVERS + NEGATIVE_MOVERS), ("Inhibitors", paths, INHIBITORS)):
-        leading = [((row["layer"], row["head"]), row["effect"]) for row in found.top(len(heads))]
+        ranked = [((row["layer"], row["head"]), row["effect"]) for row in found.top(len(found.rows))]
+        # The movers of layer 9 also reach the query of the one in layer 10. They are what is being explained.
+        leading = [pair for pair in ranked if found is direct or pair[0] not in MOVERS][: len(heads)]
         right = sum(head in heads and effect * signs[head] > 0 for head, effect in leading)
         targets.at_least(f"{name} among the {len(heads)} largest effects, with the right sign", right, len(heads))
         scores += [found.scores[12 * layer + head, :TIMED_PROMPTS] for layer, head in heads]
@@ -62,8 +64,8 @@ def against_peers(targets, options, data, path_scores, file):
     file.write_text(json.dumps(first(data, TIMED_PROMPTS) | {"paths": [MOVERS + NEGATIVE_MOVERS, INHIBITORS, MOVERS]}))
     pythons, runs = {OURS: sys.executable, **dict.fromkeys((*PEERS, "nnsight_by_hand"), peer_python(options.peers))}, {}
     for tool, python in pythons.items():
-        printed, _, gigabytes = run_measured([python, Path(__file__).with_name("circuit_workers.py"), tool, file])
-        runs[tool] = json.loads(printed.splitlines()[-1]) | {"gigabytes": gigabytes}
+        printed, *_ = run_measured([python, Path(__file__).with_name("circuit_workers.py"), tool, file])
+        runs[tool] = json.loads(printed.splitlines()[-1])
     ours = runs[OURS]
     gaps = {
         tool: float((torch.tensor(run["heads"]) - torch.tensor(ours["heads"])).abs().max())

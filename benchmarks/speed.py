@@ -138,10 +138,10 @@ def against_peers(targets, options, model, plan, file):
     pythons = {**dict.fromkeys((OURS, "defaults"), sys.executable), **dict.fromkeys(PEERS, peer_python(options.peers))}
     runs = {tool: [] for tool in pythons}
     for tool in [*pythons] * options.repeats:
-        printed, _, gigabytes = run_measured([pythons[tool], Path(__file__).with_name("speed_workers.py"), tool, file])
+        printed, *_ = run_measured([pythons[tool], Path(__file__).with_name("speed_workers.py"), tool, file])
         print(tool, printed.splitlines()[-1], file=sys.stderr, flush=True)
         found = json.loads(printed.splitlines()[-1])
-        runs[tool].append([mean(found["by_layer"]), found["test"], found["seconds"], gigabytes])
+        runs[tool].append([mean(found["by_layer"]), found["test"], found["seconds"], found["gigabytes"]])
     rows = {tool: list(map(median, zip(*each, strict=True))) for tool, each in runs.items()}
     sizes = {split: len(plan[split]) for split in ("validation", "test")}
     print(f"{len(plan['batches'])} steps at each layer; {len(plan['prompts'])} examples, of which {sizes}")

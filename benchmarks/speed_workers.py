@@ -6,6 +6,7 @@ words at one token, and every layer's source activations from one pass that ends
 """
 
 import json
+import resource
 import sys
 import time
 from functools import partial
@@ -16,6 +17,14 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 GPT2 = "openai-community/gpt2"
 LAST_TOKEN = {"logits_to_keep": 1, "use_cache": False}
+
+
+def costs(started):
+    """Processor time since `started`, and this process's peak memory. On Linux, rusage would count its parent's too."""
+    seconds, status = time.process_time() - started, Path("/proc/self/status")
+    if not status.exists():
+        return {"seconds": seconds, "gigabytes": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e9}
+    return {"seconds": seconds, "gigabytes": int(status.read_text().partition("VmHWM:")[2].split()[0]) * 1024 / 1e9}
 
 
 def gpt2(**options):
@@ -189,7 +198,7 @@ def main():
     torch.optim.Adam([torch.zeros(1)])  # which imports much of torch
     started = time.process_time()
     by_layer, test = tool.sweep()
-    print("\n" + json.dumps({"by_layer": by_layer, "test": test, "seconds": time.process_time() - started}))
+    print("\n" + json.dumps({"by_layer": by_layer, "test": test, **costs(started)}))
 
 
 if __name__ == "__main__":
