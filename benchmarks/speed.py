@@ -149,7 +149,7 @@ def against_peers(targets, options, model, plan, file):
     print_table(header, [[tool, *row] for tool, row in rows.items()])
     ours, (validation, test, seconds, gigabytes) = rows[OURS], zip(*(rows[peer] for peer in PEERS), strict=True)
     bare = bare_matrix_seconds(model, plan)
-    print(f"The bare matrix work takes {bare:.1f} s, and our sweep {ours[2] / bare:.2f} times that")
+    print(f"The bare matrix work takes {bare:.1f} s in float32, and our sweep {ours[2] / bare:.2f} times that")
     targets.at_least("A sweep, times as fast as the fastest peer", min(seconds) / ours[2], 5)
     targets.at_least("Our mean validation IIA less the best peer's", round(ours[0] - max(validation), 6), 0)
     targets.at_least("Our test IIA less the best peer's", round(ours[1] - max(test), 6), 0)

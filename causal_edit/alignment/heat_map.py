@@ -74,11 +74,13 @@ def heat_map(
         slanted = len(columns) > _MOST_NUMBERED_COLUMNS or (across == "position" and len(columns) >= 6)
         axes.set_xticks(*_ticks(columns, 14), **({"rotation": 60, "ha": "right"} if slanted else {}))
         axes.set_yticks(*_ticks(sites, 40))
-        axes.set_xlabel(across + "\n+ stopped early, so may improve" * any(stopped_early))
-        axes.set_title(as_label(", ".join(f"{name} {value}" for name, value in title)), fontsize=10)
+        axes.set_xlabel(across)
+        axes.set_title(as_label(", ".join(f"{name}: {value}" for name, value in title)), fontsize=10)
         axes.set_facecolor("0.85")  # shows where there is no cell
     for axes in panels[len(titles) :]:
         axes.set_visible(False)
+    if any(stopped_early):
+        figure.supxlabel("+ stopped early, so may improve", fontsize=10)
     bar = figure.colorbar(image, ax=list(panels), label=label)
     if baseline is not None:
         bar.ax.axhline(baseline, color="black", linewidth=2.5, clip_on=False)
