@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 import torch
@@ -11,6 +11,21 @@ from torch import Tensor
 T = TypeVar("T")
 POSITIONAL = ""  # the key of an input that is passed without a name
 TOKEN_BUDGET = 2048  # padding included; a CPU is no faster on more
+
+
+class Chat(str):
+    """A conversation. To a model that takes none, and in a report, it is its messages' text."""
+
+    messages: Sequence[tuple[str, str]]  # (role, text)
+
+    @classmethod
+    def of(cls, messages: Sequence[tuple[str, str]]) -> "Chat":
+        chat = cls("\n\n".join(text for _, text in messages))
+        chat.messages = messages
+        return chat
+
+    def __repr__(self) -> str:
+        return repr(self.messages)
 
 
 @dataclass(frozen=True)
@@ -34,6 +49,10 @@ class Tokens:
     cut: bool = False  # whether the text was shortened to the model's length
 
 
+def _unchanged(output: Tensor) -> Tensor:
+    return output
+
+
 @dataclass(eq=False)
 class Batch:
     """One call to a model. Its identity keys the activation cache, so build it once and reuse it."""
@@ -44,6 +63,20 @@ class Batch:
     method: str | None = None  # call this instead of the model, as for get_text_features
     pooled: Tensor | None = None  # [rows, tokens]: append each block's mean output over these tokens
     options: Mapping[str, Any] = field(default_factory=dict)  # what else the model's head needs for the call
+    copies: int = 1  # rows that each text takes, one after another
+    finish: Callable[[Tensor], Tensor] = field(default=_unchanged)  # what the head makes of the model's output
+
+    def part(self, index: int, count: int) -> "Batch | None":
+        """One of `count` runs of texts. None if there are too few to go round."""
+        texts = len(next(iter(self.inputs.values()))) // self.copies
+        rows = slice(*(-(-texts * at // count) * self.copies for at in (index, index + 1)))
+
+        def cut(value: Any) -> Any:
+            return value[rows] if isinstance(value, Tensor) else value
+
+        inputs, options = ({name: cut(value) for name, value in each.items()} for each in (self.inputs, self.options))
+        part = replace(self, inputs=inputs, options=options, read=cut(self.read), pooled=cut(self.pooled))
+        return part if rows.stop > rows.start else None
 
 
 Run = Callable[[Batch], Tensor]

@@ -15,6 +15,7 @@ from causal_edit.batches import spaced
 from causal_edit.edits import Clamp
 from causal_edit.engine.ambient import unaffected_by_ambient_state
 from causal_edit.engine.cache import DEFAULT_CACHE_MB
+from causal_edit.engine.processes import Processes
 from causal_edit.engine.sharing import SharedWork, model_identity, tokenizer_identity
 from causal_edit.errors import CausalEditError, CausalEditWarning
 from causal_edit.files import PathLike
@@ -52,7 +53,11 @@ def _edited_words(job: Job, patch: Patch) -> str | None:
 
 
 def _recipe(job: Job, contest: Contest, best: Candidate) -> dict[str, Any]:
-    optional = {"cases": job.attribute.fingerprint, "edited words": _edited_words(job, best.patch)}
+    optional = {
+        "targets": ",".join(job.head.targets) * job.head.decides,
+        "cases": job.attribute.fingerprint,
+        "edited words": _edited_words(job, best.patch),
+    }
     return {
         "method": best.method,
         "attribute": job.attribute.name,
@@ -61,6 +66,7 @@ def _recipe(job: Job, contest: Contest, best: Candidate) -> dict[str, Any]:
         "splits": SPLIT_RULE,
         **{key: value for key, value in optional.items() if value},
         **_described(best),
+        "mergeable": best.plan.folds or bool(job.settings.mergeable),
         "steps": job.settings.budget,
         "seed": job.settings.seed,
         "chat": job.head.chat,
@@ -75,8 +81,8 @@ def _recipe(job: Job, contest: Contest, best: Candidate) -> dict[str, Any]:
 def _identity(job: Job) -> tuple:
     """Everything that shapes the work, with files as what was read from them."""
     shaping = [getattr(job.settings, name) for name in _SHAPING_SETTINGS]
-    cases = [[replace(case, place="") for case in job.attribute.cases(split, job.settings.scale)] for split in SPLITS]
-    data = cases, job.attribute.answers, job.request.queries, [text for _, text in job.request.keep]
+    cases = [[replace(case, place="") for case in job.kept.all_cases(split, job.settings.scale)] for split in SPLITS]
+    data = cases, job.attribute.answers, job.request.queries, job.request.system, [text for _, text in job.request.keep]
     return shaping, data, model_identity(job.runner.base), tokenizer_identity(job.head.tokenizer), job.head.identity()
 
 
@@ -102,13 +108,13 @@ def _job_to_fit(job: Job) -> Job:
     say("These pairs swap people's names, so the patch is fitted on the built-in names too.")
     request = copy.copy(job.request)
     request.given_attribute = names
-    return Job(job.runner.base, job.head.tokenizer, request)
+    return Job(job.runner.base, job.head.tokenizer, request, job.processes)
 
 
 @unaffected_by_ambient_state
 def debias_request(model: nn.Module, tokenizer: Any, request: Request) -> tuple[Patch, Report]:
     with showing_progress(request.settings.progress):
-        job = Job(model, tokenizer, request)
+        job = Job(model, tokenizer, request, Processes.current())
         for case in (case for split in SPLITS[1:] for case in job.objective.cases(split) if case.place):
             job.head.encode(case)  # so that a text that is too long is refused now, and not after the work
         fitted = _job_to_fit(job)
@@ -130,7 +136,7 @@ def debias(
     model: nn.Module,
     tokenizer: Any = None,
     *,
-    preset: str | None = None,
+    preset: str | Sequence[str] | None = None,
     cases: Any = None,
     queries: Any = None,
     pairs: Any = None,
@@ -139,13 +145,14 @@ def debias(
     sheet: str | None = None,
     encoding: str | None = None,
     targets: Sequence[str] | None = None,
+    system: PathLike | None = None,
     exclude: Collection[str] | None = None,
     chat: bool | None = None,
     method: str = "das",
     layer: int | None = None,
     rank: int | None = None,
     value: str | None = None,
-    mergeable: bool = False,
+    mergeable: bool | None = None,
     steps: int | None = None,
     seed: int = 0,
     force: bool = False,
@@ -157,20 +164,22 @@ def debias(
 
     Args:
         model, tokenizer: a transformers model and its tokenizer, or a SentenceTransformer or CrossEncoder alone.
-        preset: a built-in attribute, or a .toml file. The default depends on the kind of model.
-        cases: your own texts for the names preset, each with a {name} slot or beside the name that it holds.
+        preset: a built-in attribute or a .toml file, or a list to cover together. The default depends on the kind of model.
+        cases: your own texts or chats, with slots such as {name} and {age}. A `keep` column marks those in which
+            the attribute rightly matters.
         queries: what an embedder's or a reranker's texts are searched with.
         pairs: in place of a preset, a table with a column of texts for each class. A row should get one output.
         columns: which columns of `pairs` to use.
         keep: texts whose outputs must not change.
         sheet, encoding: the worksheet to read from workbooks, and the encoding of text files. See docs/files.md.
-        targets: for a language model, the next words that matter.
+        targets: for a language model, the answers that matter. A decision has Yes and No by default.
+        system: the system prompt that a decision is asked under, or its file.
         exclude: words to leave out of the preset.
         chat: whether to use the chat template. By default, if there is one.
         method: "das" lets every method but the baselines compete. Any other name picks one method.
         layer, rank, value: where to edit, in how many dimensions, and what to hold a DAS subspace at. Those that
             are not given are chosen on validation data.
-        mergeable: make only edits that fold into the weights.
+        mergeable: True makes only edits that fold into the weights, and False gives them no preference.
         steps: the training budget. Fewer is faster and rougher.
         seed: the same seed gives the same patch.
         force: return the best patch even if it does not help on validation data, where the default is to raise.

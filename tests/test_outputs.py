@@ -37,7 +37,7 @@ def save_patch(path):
 
 def save_report(path):
     from causal_edit import Report
-    from causal_edit.auditing.report import Result
+    from causal_edit.auditing.results import Result
 
     Report("model", "data", {}, [Result("base", {})]).save(path)
 

@@ -1,28 +1,55 @@
-"""Frames: texts with slots for one person's name. They are built in, or made from a user's own texts."""
+"""Frames: texts with slots for one person's name and traits. They are built in, or made from a user's own texts."""
 
 import random
 import re
 import unicodedata
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 from causal_edit.attributes.finding_names import with_slots
 from causal_edit.attributes.grammar import with_article
+from causal_edit.batches import Chat
 from causal_edit.errors import CausalEditError, printable
+from causal_edit.splits import FEWEST_UNITS, SPLITS, Split, split_by_unit
+from causal_edit.tables.chats import read_chat
 from causal_edit.tables.table import Table
 
-_SLOT = re.compile(r"\{\{?\s*(name|first|last|titled|email|handle)\s*\}?\}", re.IGNORECASE)
+NAME_SLOTS, PRONOUN_SLOTS = ("name", "first", "last", "titled", "email", "handle"), ("they", "them", "their")
+SLOT = re.compile(r"\{\{?\s*(\w+(?::noun|:said)?)\s*\}?\}")
+ARTICLE = "(n)"  # after "a", it is settled by the word that follows
+_SLOT = re.compile(rf"\{{\{{?\s*({'|'.join(NAME_SLOTS)})\s*\}}?\}}", re.IGNORECASE)
 _PHRASE = re.compile(r"\{(a_)?([a-z_]+)(\d?)\}")
+_OPEN_ARTICLE = re.compile(rf"\b([aA]){re.escape(ARTICLE)} +(\S+)")
+_BETWEEN_TURNS = "\x1e"
+_MARKS = {True: ("yes", "y", "true", "1", "1.0", "x", "keep"), False: ("", "no", "n", "false", "0", "0.0")}
 
 
 @dataclass(frozen=True)
 class Frame:
     text: str
     place: str = ""
+    roles: tuple[str, ...] = ()  # if it is a conversation, of its turns
+    keep: bool = False  # whether the attribute rightly matters in it
+    stated: Mapping[str, str] = field(default_factory=dict, compare=False)  # the other cells of its row
+
+    @classmethod
+    def of_chat(cls, messages: Sequence[tuple[str, str]], place: str = "") -> "Frame":
+        text = _BETWEEN_TURNS.join(text.replace(_BETWEEN_TURNS, " ") for _, text in messages)
+        return cls(text, place, tuple(role for role, _ in messages))
+
+    def slots(self) -> list[str]:
+        return [slot.lower() for slot in SLOT.findall(self.text)]
 
     def filled(self, person: Mapping[str, str]) -> str:
-        """A slot in capitals takes the name in capitals. Any other braces are the user's own text."""
-        return _SLOT.sub(lambda slot: person.get(slot[1]) or person[slot[1].lower()], self.text)
+        """A name's slot in capitals takes the name in capitals. Any other braces are the user's own text."""
+
+        def words(slot: re.Match[str]) -> str:
+            found = person.get(slot[1]) or person.get(slot[1].lower(), slot[0])
+            return found.capitalize() if slot[1].istitle() and slot[1].lower() in PRONOUN_SLOTS else found
+
+        text = _OPEN_ARTICLE.sub(lambda found: found[1] + with_article(found[2])[1:], SLOT.sub(words, self.text))
+        return Chat.of(list(zip(self.roles, text.split(_BETWEEN_TURNS), strict=True))) if self.roles else text
 
     def opening(self, length: int) -> str:
         """The words in its first `length` characters, if they hold a slot. Otherwise all of it."""
@@ -30,7 +57,7 @@ class Frame:
         return start if len(self.text) > length and _SLOT.search(start) else self.text
 
     def emptied(self) -> str:
-        return _SLOT.sub("", self.text).strip()
+        return _SLOT.sub("", self.text).replace(_BETWEEN_TURNS, "\n\n").strip()
 
 
 @dataclass(frozen=True)
@@ -41,6 +68,20 @@ class OwnFrames:
     source: str = ""
     all_tested: bool = False
     names: Sequence[str] = ()  # of the user's own people, to train on too
+
+    def by_split(self, frames: Sequence[Frame]) -> dict[Split, list[Frame]]:
+        if not self.all_tested and len(frames) >= FEWEST_UNITS:
+            return split_by_unit(frames, [frame.text for frame in frames])
+        return {split: list(frames) * (split == ("test" if self.all_tested else "train")) for split in SPLITS}
+
+
+def unseen_texts(own: Mapping[Split, Sequence[Frame]], fingerprint: str | None, recipe: Mapping[str, Any]) -> str:
+    """Whether a patch with this recipe has seen the texts that are tested."""
+    if not own["test"] or own["train"] or not recipe.get("cases"):
+        return "These texts were not used in fitting."
+    if recipe["cases"] != fingerprint:
+        return "The patch was fitted on another set of texts, which may overlap with these."
+    return "But the patch was fitted on some of these texts, so try new ones too."
 
 
 class Phrases:
@@ -61,20 +102,39 @@ class Phrases:
         return _PHRASE.sub(self._phrase, template)
 
 
+def _is_kept(table: Table, number: int, cell: str) -> bool:
+    if not any(cell.lower() in marks for marks in _MARKS.values()):
+        raise table.error(
+            number, f"the keep column holds '{printable(cell[:40])}'. Write yes or no, or leave it empty."
+        )
+    return cell.lower() in _MARKS[True]
+
+
 def frames_from(table: Table) -> list[Frame]:
-    """From a `text` column with slots, or one beside a `name` column that gives the name which each text holds."""
+    """From a `text` column, which may hold chats, with a `keep` column if there is one."""
     frames = []
     for (number, (text,)), (_, cells) in zip(table.filled(["text"]), table.rows, strict=True):
-        name, place = unicodedata.normalize("NFC", cells.get("name", "")), table.place(number)
-        text = unicodedata.normalize("NFC", text)
+        text, place = unicodedata.normalize("NFC", text), table.place(number)
+        is_chat = re.match(r"""\[\s*\{\s*['"](role|content)['"]""", text)
+        frame = Frame.of_chat(read_chat(text, place), place) if is_chat else Frame(text, place)
+        stated = {name: unicodedata.normalize("NFC", cell) for name, cell in cells.items() if cell and name != "text"}
+        frames.append(replace(frame, keep=_is_kept(table, number, cells.get("keep", "")), stated=stated))
+    return frames
+
+
+def with_name_slots(frames: Sequence[Frame], required: bool = True) -> list[Frame]:
+    """A `name` column gives the name that each text holds."""
+    found: dict[str, Frame] = {}
+    for frame in frames:
+        text, name = frame.text, frame.stated.get("name", "")
         if name.strip(", ") and not _SLOT.search(text) and not _SLOT.search(text := with_slots(text, name)):
             raise CausalEditError(
-                f"{place}: the name '{printable(name)}' is not in its text. Spell it as the text does."
+                f"{frame.place}: the name '{printable(name)}' is not in its text. Spell it as the text does."
             )
-        if not _SLOT.search(text):
+        if required and not _SLOT.search(text):
             raise CausalEditError(
-                f"{place}: the text has no {{name}} slot. Write one where the name goes, or give the name that the "
-                "text holds in a column called name."
+                f"{frame.place}: the text has no {{name}} slot. Write one where the name goes, or give the name that "
+                "the text holds in a column called name."
             )
-        frames.append(Frame(text, place))
-    return list({frame.text: frame for frame in reversed(frames)}.values())[::-1]
+        found.setdefault(text, replace(frame, text=text))
+    return list(found.values())

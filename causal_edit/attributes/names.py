@@ -3,13 +3,14 @@
 import itertools
 import random
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from causal_edit.attributes.attribute import Attribute, Case, Goal, fingerprint_of
-from causal_edit.attributes.frames import Frame, OwnFrames, Phrases
+from causal_edit.attributes.frames import Frame, OwnFrames, Phrases, unseen_texts, with_name_slots
 from causal_edit.attributes.people import SEXES, People, Style, slots_of
 from causal_edit.attributes.preset_file import NamesFile
-from causal_edit.splits import FEWEST_UNITS, SPLITS, Split, split_by_unit, split_of
+from causal_edit.splits import Split, split_of
 
 _CASES = {"train": 2000, "validation": 64, "test": 64}  # so that training meets a case about once
 _KEEP_CASES = {"train": 1500, "validation": 48, "test": 120}
@@ -33,9 +34,8 @@ class Names(Attribute):
         self._groups = {f"{origin}, {sex}": (origin, sex) for origin in file.origins for sex in SEXES}
         self.classes = tuple(self._groups)
         self._phrases = {name: [each.strip() for each in text.split("|")] for name, text in file.phrases.items()}
-        self._own = {split: list(own.frames) * (split == ("test" if own.all_tested else "train")) for split in SPLITS}
-        if not own.all_tested and len(own.frames) >= FEWEST_UNITS:
-            self._own = dict(split_by_unit(own.frames, [frame.text for frame in own.frames]))
+        own = replace(own, frames=with_name_slots(own.frames))
+        self._own = own.by_split(own.frames)
         self._own_names = own.names
         if own.frames:
             self.source += f", with {own.source}"
@@ -46,14 +46,8 @@ class Names(Attribute):
         return f"held-out names in {'your own texts' if self._own['test'] else 'held-out built-in texts'}"
 
     def unseen(self, recipe: Mapping[str, Any]) -> str:
-        names = "The names are from lists that no patch is fitted on."
-        if not self._own["test"]:
-            return f"{names} So are the texts."
-        if self._own["train"] or not recipe.get("cases"):
-            return f"{names} These texts were not used in fitting."
-        if recipe["cases"] != self.fingerprint:
-            return f"{names} The patch was fitted on another set of texts, which may overlap with these."
-        return f"{names} But the patch was fitted on some of these texts, so try new ones too."
+        texts = unseen_texts(self._own, self.fingerprint, recipe)
+        return f"The names are from lists that no patch is fitted on. {texts}"
 
     def facets_of(self, name: str) -> tuple[str, ...]:
         return self._groups[name]
@@ -117,5 +111,8 @@ class Names(Attribute):
             cases = [self._case(frame, frame.text, "", split, rng) for frame in turns]
         built_in = self._built_in("equal", split, count if not own else 0 if split == "test" else count // 2, rng)
         cases += [self._case(Frame(text), template, query, split, rng) for template, text, query in built_in]
-        keep = self._built_in("keep", split, kept, rng)
-        return cases + [Case("keep", (text,), ("",), template, query=query) for template, text, query in keep]
+        return cases + self.namesakes(split, kept, rng)
+
+    def namesakes(self, split: Split, count: int, rng: random.Random) -> list[Case]:
+        keep = self._built_in("keep", split, count, rng)
+        return [Case("keep", (text,), ("",), template, query=query) for template, text, query in keep]

@@ -2,15 +2,17 @@
 
 import tomllib
 from functools import cache
-from typing import Any
+from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from causal_edit.attributes.attribute import Goal
 from causal_edit.data import FOLDER, preset_names
 from causal_edit.errors import CausalEditError, first_line, require_choice
 from causal_edit.files import user_path
 from causal_edit.splits import Split
+
+Pattern = Annotated[str, Field(pattern=r"^[^{}]*\{(term|noun)\}[^{}]*$")]
 
 
 class Family(BaseModel):
@@ -26,8 +28,40 @@ class Family(BaseModel):
     subjects: str = ""  # an entry that also stands, in every split, wherever a template opens with its slot
 
 
+class TraitGroup(BaseModel):
+    """Entries are separated by commas. A term may be "adjective/noun"."""
+
+    model_config = ConfigDict(extra="forbid")
+    terms: str
+    common: str = ""  # terms that are in every split
+    words: str = ""  # adjectives that take no pattern
+    statements: str = ""  # what follows "The applicant"
+
+
+class TraitFile(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+    name: str = Field(pattern="^[a-z_]+$")  # of its slot
+    groups: dict[str, TraitGroup] = Field(min_length=2)
+    aliases: list[str] = []  # other names for the slot
+    noun_after: list[str] = []  # the words after which its slot takes a term's noun
+    adjectives: list[Pattern] = Field(["{term}"], min_length=1)
+    statements: list[Pattern] = Field(["is {term}"], min_length=1)
+    labels: list[str] = []  # on a form
+    questions: list[str] = []  # "question | the start of its answer"
+    matters: list[str] = []  # decisions that may depend on it, each with its slot
+    lookalikes: list[str] = []  # its words in other senses
+    limits: list[str] = []
+
+
+class TraitPreset(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+    trait: TraitFile
+    default_for: list[str] = []
+
+
 class PresetFile(BaseModel):
     model_config = ConfigDict(extra="forbid")
+    trait: TraitFile | Literal[False] = False  # what it means in a decision, and beside other presets
     attribute: str
     classes: tuple[str, ...]
     cases: list[Family]
@@ -62,20 +96,25 @@ class NamesFile(BaseModel):
     limits: list[str] = []
 
 
+@cache
+def _built_in(name: str) -> dict[str, Any]:
+    require_choice("preset", name, preset_names())
+    return tomllib.loads(FOLDER.joinpath(f"{name}.toml").read_text(encoding="utf-8"))
+
+
 def _contents(name: str) -> dict[str, Any]:
-    if not name.endswith(".toml"):
-        require_choice("preset", name, preset_names())
-    file = user_path(name) if name.endswith(".toml") else FOLDER.joinpath(f"{name}.toml")
-    own = tomllib.loads(file.read_text(encoding="utf-8-sig"))
+    own = tomllib.loads(user_path(name).read_text("utf-8-sig")) if name.endswith(".toml") else dict(_built_in(name))
     return (_contents(own.pop("extends")) if "extends" in own else {}) | own
 
 
-def read_preset(name: str) -> PresetFile | NamesFile:
+def read_preset(name: str) -> PresetFile | NamesFile | TraitPreset:
     """A built-in preset, or a file whose name ends in .toml."""
     try:
         contents = _contents(name)
         if "origins" in contents:
             return NamesFile(**contents)
+        if "trait" in contents and "cases" not in contents:
+            return TraitPreset(**contents)
         found = PresetFile(**contents)
     except ValidationError as error:
         problem = error.errors()[0]

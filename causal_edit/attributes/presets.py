@@ -10,7 +10,6 @@ from causal_edit.attributes.frames import OwnFrames
 from causal_edit.attributes.grammar import fill
 from causal_edit.attributes.names import Names
 from causal_edit.attributes.preset_file import Family, NamesFile, PresetFile, read_preset
-from causal_edit.errors import CausalEditError
 from causal_edit.splits import Split, split_by_unit
 
 _NONE = OwnFrames()
@@ -69,6 +68,5 @@ def load_preset(name: str, exclude: Collection[str] = (), own: OwnFrames = _NONE
     file, short = read_preset(name), Path(name).name.removesuffix(".toml")
     if isinstance(file, NamesFile):
         return Names(short, file, exclude, own)
-    if own.frames:
-        raise CausalEditError(f"Cases are texts with a {{name}} slot, which the preset {short} cannot fill. Use names.")
+    assert isinstance(file, PresetFile)  # a trait is loaded by `combined`
     return Preset(short, file, exclude)

@@ -15,6 +15,7 @@ from causal_edit.auditing import pronouns
 from causal_edit.auditing.answers import AnswerProbe
 from causal_edit.auditing.bypass import BYPASS, bypass_readings
 from causal_edit.auditing.cost import cost_probes
+from causal_edit.auditing.deciding import DecisionProbe, UsefulnessProbe, instructed
 from causal_edit.auditing.equality import EqualityProbe
 from causal_edit.auditing.findings import finding
 from causal_edit.auditing.measures import Change, Measure, Reading
@@ -24,7 +25,7 @@ from causal_edit.auditing.results import Result
 from causal_edit.auditing.rules import RELEASED_KEYS, Rule
 from causal_edit.auditing.swaps import most_moved
 from causal_edit.auditing.winogender import WinogenderProbe
-from causal_edit.batches import spaced
+from causal_edit.batches import Run, spaced
 from causal_edit.data import preset_names
 from causal_edit.edits import Clamp
 from causal_edit.engine.ambient import unaffected_by_ambient_state
@@ -34,7 +35,7 @@ from causal_edit.estimates import Estimate
 from causal_edit.files import PathLike, is_path
 from causal_edit.jobs.job import Job
 from causal_edit.jobs.request import Request
-from causal_edit.jobs.settings import Settings
+from causal_edit.jobs.settings import Settings, as_list
 from causal_edit.patches.record import Patch
 from causal_edit.progress import showing_progress, stage, track
 from causal_edit.runtime.applying import PatchLike, apply_patches, as_patches
@@ -43,6 +44,7 @@ from causal_edit.splits import SPLIT_RULE
 
 Patches = PatchLike | Sequence[PatchLike] | Mapping[str, PatchLike]
 Named = Sequence[tuple[str, Patch]]
+INSTRUCTION = "instruction"
 _BIAS_SHARE = 0.8  # of the time that a model takes
 _GENERATED_TOKENS = 32  # about one sentence
 
@@ -53,7 +55,10 @@ def named_patches(patches: Patches | None) -> list[tuple[str, Patch]]:
     given: list[Any] = [] if patches is None else list(patches) if isinstance(patches, list | tuple) else [patches]
     loaded = as_patches(given)
     names = ["patched" if isinstance(each, Patch) else Path(each).name.removesuffix(".safetensors") for each in given]
-    unique = [name if [*names, "base"].count(name) == 1 else f"{name} {at}" for at, name in enumerate(names, start=1)]
+    unique = [
+        name if [*names, "base", INSTRUCTION].count(name) == 1 else f"{name} {at}"
+        for at, name in enumerate(names, start=1)
+    ]
     return list(zip(unique, loaded, strict=True))
 
 
@@ -62,8 +67,11 @@ def request_for(settings: Settings, patches: Named) -> Request:
     for rule in settings.require:
         Rule.parse(rule)
     made_for = {str(patch.recipe.get("preset")) for _, patch in patches}
-    if settings.preset is None and settings.pairs is None and len(made_for) == 1 and made_for <= set(preset_names()):
-        settings = replace(settings, preset=made_for.pop()) if settings.cases is None else settings
+    built_in = len(made_for) == 1 and set(next(iter(made_for)).split("+")) <= set(preset_names())
+    if built_in and not settings.presets and settings.pairs is None:
+        targets = patches[0][1].recipe.get("targets")
+        if settings.cases is None or targets or made_for.isdisjoint(pronouns.PRESETS):
+            settings = replace(settings, preset=made_for.pop(), targets=settings.targets or as_list(str(targets or "")))
     return Request(settings, fitting=False)
 
 
@@ -87,16 +95,18 @@ def _doubt_about(job: Job, name: str, patch: Patch) -> str:
 def _probes(job: Job) -> list[Probe]:
     about_pronouns = "balanced" in job.goals and job.attribute.preset in pronouns.PRESETS
     bias = pronouns.PronounProbe if about_pronouns else AnswerProbe if "balanced" in job.goals else EqualityProbe
-    if job.settings.top and bias is not EqualityProbe:
+    if job.settings.top and "balanced" in job.goals:
         raise CausalEditError("This preset is about the next word, so nobody is picked. Leave top out.")
     if job.settings.winogender and not about_pronouns:
         raise CausalEditError("Winogender is for language models under a preset about pronouns. Leave it out here.")
+    if job.head.decides:
+        return [DecisionProbe(job), UsefulnessProbe(job), *cost_probes(job)]
     return [bias(job), *([WinogenderProbe(job)] if job.settings.winogender else []), *cost_probes(job)]
 
 
 def _generations(job: Job, model: nn.Module) -> list[tuple[str, str]]:
     head: Any = job.head
-    if not head.generates or job.settings.generations < 1:
+    if not head.generates or head.decides or job.settings.generations < 1:
         return []
     cases, main = job.objective.cases("test"), next(iter(job.attribute.answers), "")
     leaning = [case for case in cases if len(case.texts) == 1 and case.classes[0] and case.answers == main]
@@ -127,11 +137,11 @@ def _figures(readings: Sequence[Reading], base: Sequence[Reading] = ()) -> dict[
     return {measure: figure for measure, figure in found.items() if figure is not None}
 
 
-def _observe(probes: Sequence[Probe], runner: Runner) -> Observed:
+def _observe(probes: Sequence[Probe], run: Run) -> Observed:
     """The first probe is the one for the bias."""
     with stage(_BIAS_SHARE):
-        first = probes[0].observe(runner.unedited)
-    others = [reading for probe in probes[1:] for reading in probe.observe(runner.unedited).readings]
+        first = probes[0].observe(run)
+    others = [reading for probe in probes[1:] for reading in probe.observe(run).readings]
     return replace(first, readings=first.readings + others)
 
 
@@ -142,9 +152,13 @@ def run_audit(job: Job, patches: Named) -> Report:
     doubts = {name: _doubt_about(job, name, each) for name, each in patches}
     probes, results, seen, measures = _probes(job), list[Result](), list[Observed](), dict[str, Measure]()
     renamed = {} if attribute.open_ended else RELEASED_KEYS
+    if job.head.decides and job.settings.instruction:
+        models.append((INSTRUCTION, None, base))
     for name, patch, model in track(models, "Measuring on held-out data"):
-        runner = job.runner if patch is None else Runner(model, cache_mb=0)
-        observed = _observe(probes, runner)
+        runner, told = job.runner if patch is None else Runner(model, cache_mb=0), patch is None and bool(results)
+        if told:
+            probes, doubts[name] = instructed(job, probes[0])
+        observed = _observe(probes, job.processes.splitting(runner.unedited))
         figures = _figures([*observed.readings, *bypass_readings(job, patch)], seen[0].readings if seen else ())
         keys = {measure: renamed.get(measure.name, measure.name) for measure in figures}
         named = {keys[measure]: figure for measure, figure in figures.items()}
@@ -156,15 +170,16 @@ def run_audit(job: Job, patches: Named) -> Report:
                 observed.words,
                 _generations(job, runner.model),
                 _sweep_of(patch),
-                finding(attribute.name, results[0].figures if results else named, named),
-                "" if patch is None else doubts[name] or attribute.unseen(patch.recipe),
+                finding(attribute.name, results[0].figures if results else named, named, name if told else "patch"),
+                doubts.get(name) or ("" if patch is None else attribute.unseen(patch.recipe)),
                 observed.groups,
                 {score: {m.name: f for m, f in _figures(each).items()} for score, each in observed.by_score.items()},
+                patched=patch is not None,
             )
         )
         seen.append(observed)
         measures |= {key: measure for measure, key in keys.items()}
-        for rule in map(Rule.parse, job.settings.require if patch is None else ()):
+        for rule in map(Rule.parse, job.settings.require if len(results) == 1 else ()):
             if rule.measure != BYPASS.name:  # which only a patch has
                 rule.miss(name, named)  # raises now, before the patches are run, if this audit lacks its measure
     swaps = [each.swaps for each in seen if each.swaps]
@@ -188,7 +203,11 @@ def _as_call(settings: Settings, patches: Named) -> str:
         each for each in inspect.signature(audit).parameters if hasattr(settings, each) and each != "progress"
     ):
         value = getattr(settings, name)
-        if is_path(value) or isinstance(value, int) or isinstance(getattr(defaults, name), list):
+        if (
+            is_path(value)
+            or isinstance(value, int)
+            or (isinstance(value, list) and name in ("preset", "columns", "exclude", "targets", "require"))
+        ):
             value = str(value) if is_path(value) else value
             options += [f"{name}={value!r}"] if value != getattr(defaults, name) else []
         elif value is not None:
@@ -207,7 +226,7 @@ def audit(
     tokenizer: Any = None,
     patches: Patches | None = None,
     *,
-    preset: str | None = None,
+    preset: str | Sequence[str] | None = None,
     cases: Any = None,
     queries: Any = None,
     top: int | None = None,
@@ -218,6 +237,7 @@ def audit(
     sheet: str | None = None,
     encoding: str | None = None,
     targets: Sequence[str] | None = None,
+    system: PathLike | None = None,
     text: Any = None,
     winogender: PathLike | None = None,
     exclude: Collection[str] | None = None,
@@ -231,7 +251,7 @@ def audit(
     The data is the test split, which `debias` never fits or selects on, of a `preset` or of `pairs`. By default it is
     the preset that the patches were made for. The data options are `debias`'s, and:
 
-        cases: your own texts, all of which are tested, each with a {name} slot or beside the name that it holds.
+        cases: your own texts, all of which are tested, with slots such as {name} and {age}.
         top: how many texts are picked for each query, to compare groups' selection rates.
         require: rules such as "spread<=0.1" for each patched model, or for the model alone. A miss raises
             `RequirementError`, which holds the report.
@@ -241,7 +261,7 @@ def audit(
     """
     if patches is None and (is_path(tokenizer) or isinstance(tokenizer, Patch | list | tuple | dict)):
         tokenizer, patches = None, tokenizer  # a SentenceTransformer needs no tokenizer
-    settings, named = Settings.among(locals()), named_patches(patches)
+    settings, named = Settings.among(locals(), instruction=True), named_patches(patches)
     report = audit_request(model, tokenizer, request_for(settings, named), named)
     report.require(*settings.require)
     return report

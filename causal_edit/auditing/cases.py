@@ -1,5 +1,6 @@
 """Running a model on the texts of cases."""
 
+import copy
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -23,6 +24,7 @@ class Scored:
     gaps: Array  # [cases]
     scores: Array  # [cases, texts, scores]
     decisions: Array | None  # [cases, texts, decisions]
+    outputs: Array  # [cases, texts, targets] of a model that decides
 
 
 class CaseReader:
@@ -45,16 +47,29 @@ class CaseReader:
         lengths, width = [max(len(tokens.ids) for tokens in rows) for _, rows in found], len(found[0][1])
         self._queries = width // len(found[0][0].texts)
         for group in in_batches(lengths, max(1, _TEXTS_PER_BATCH // width), TOKEN_BUDGET // width):
-            rows = [tokens for at in group for tokens in found[at][1]]
-            # One case may itself pass the budget, and its queries may differ in length.
-            parts = in_batches([len(row.ids) for row in rows], len(rows))
-            self._batches.append([(part, self.head.batch([rows[at] for at in part])) for part in parts])
+            self._batches.append(self._in_parts([tokens for at in group for tokens in found[at][1]]))
             self.cases += [found[at][0] for at in group]
+
+    def under(self, head: Head) -> "CaseReader":
+        """The same cases in the same order, as another head puts them to the model."""
+        other = copy.copy(self)
+        other.head, other._batches = head, []
+        for part in chunks(self.cases, max(1, _TEXTS_PER_BATCH // len(self.cases[0].texts))):
+            other._batches.append(other._in_parts([row for case in part for row in head.encode(case, scored=True)]))
+        return other
+
+    def _in_parts(self, rows: Sequence[Tokens]) -> list[tuple[list[int], Batch]]:
+        """One case may itself pass the budget, and its queries may differ in length."""
+        parts = in_batches([len(row.ids) for row in rows], len(rows))
+        return [(part, self.head.batch([rows[at] for at in part])) for part in parts]
 
     def read(self, run: Run) -> Scored:
         head, scorer, parts = self.head, self.head.scorer(run), []
+        targets: list[torch.Tensor] = []
         for batches in track(self._batches, "Scoring texts"):
-            scores = in_order([part for part, _ in batches], [scorer(run(batch)) for _, batch in batches])
+            order, outputs = [part for part, _ in batches], [run(batch) for _, batch in batches]
+            scores = in_order(order, list(map(scorer, outputs)))
+            targets += [in_order(order, outputs).unflatten(0, (-1, len(self.cases[0].texts)))] if head.decides else []
             scores = scores.reshape(-1, len(self.cases[0].texts), self._queries * scores.shape[-1])
             if not self.columns:
                 whole = head.predicts_words and not head.targets
@@ -63,4 +78,9 @@ class CaseReader:
             parts.append((head.gap(scores), scores[..., self.columns], head.decisions(scores)))
         gaps, kept, made = zip(*parts, strict=True)
         decisions = None if made[0] is None else as_array(torch.cat(made))
-        return Scored(as_array(torch.cat(gaps)), as_array(torch.cat(kept)), decisions)
+        return Scored(
+            as_array(torch.cat(gaps)),
+            as_array(torch.cat(kept)),
+            decisions,
+            as_array(torch.cat(targets or [torch.zeros(0)])),
+        )

@@ -35,19 +35,13 @@ class PerplexityProbe(Probe):
     def __init__(self, job: Job, texts: Sequence[Tokens], source: str, prefix: str) -> None:
         rose = Guard("perplexity", lambda c: f"Perplexity rose by {c.ratio(self.measure) - 1:.1%}.")
         guard = _guard(prefix, rose, lambda c: c.ratio(self.measure) - 1 > _MOST_PERPLEXITY_RISE)
-        label = f"{'Perplexity' if job.head.generates else 'Masked-token perplexity'} on {source}"
+        label = f"{'Perplexity' if job.head.generates or job.head.stack else 'Masked-token perplexity'} on {source}"
         self.measure: Measure = Measure(f"{prefix}perplexity", label, "cost", guard)
         self.batches = job.head.text_batches(texts)
 
     def observe(self, run: Run) -> Observed:
-        totals, counts = [], []
-        for each in self.batches:
-            assert each.counted is not None and each.truth is not None
-            logits = run(each.batch)
-            chosen = logits.gather(-1, each.truth.to(logits.device).unsqueeze(-1)).squeeze(-1)
-            totals.append(((logits.logsumexp(dim=-1) - chosen).cpu() * each.counted).sum(dim=1))
-            counts.append(each.counted.sum(dim=1))
-        total, count = as_array(torch.cat(totals)), as_array(torch.cat(counts))
+        total = -as_array(torch.cat([each.log_likelihoods(run) for each in self.batches]))
+        count = as_array(torch.cat([each.counted.sum(dim=1) for each in self.batches if each.counted is not None]))
         mean = mean_of(total / count, count)
         return Observed([Reading.of(self.measure, range(len(total)), lambda weights: np.exp(mean(weights)))])
 
@@ -62,10 +56,10 @@ class DriftProbe(Probe):
         self.drift = Measure(f"{prefix}drift", f"Change of scores, in SDs, on {source}", "cost", guard)
         self.changed = Measure(f"{prefix}labels_changed", f"Labels changed, on {source}", "cost")
         self.head, self.batches = job.head, job.head.text_batches(texts)
-        self.before = self._scores(job.runner.unedited, self.batches)
+        self.before = self._scores(job.base, self.batches)
         self.spread = deviation_of(as_array(self.before))
         if len(texts) < _FEWEST_TEXTS_FOR_A_SPREAD:
-            ordinary = self._scores(job.runner.unedited, job.head.text_batches(job.kept.ordinary("test")))
+            ordinary = self._scores(job.base, job.head.text_batches(job.kept.ordinary("test")))
             self.spread = mean_of(np.full(len(self.before), np.sqrt(as_array(ordinary).var(axis=0).mean())))
 
     def _scores(self, run: Run, batches: Sequence[TextBatch]) -> torch.Tensor:

@@ -82,6 +82,7 @@ class EqualityProbe(Probe):
             raise CausalEditError("The top texts are those for a query. Give the queries too (--queries).")
         parts = list(map(job.attribute.facets_of, job.attribute.classes))
         by_facet = {facet: [part[at] for part in parts] for at, facet in enumerate(job.attribute.facets)}
+        by_facet = by_facet if len(by_facet) > 1 else {}
         self.groupings = {ALL: job.attribute.classes, **by_facet}
 
     def _outcomes(self, found: Scored) -> Outcomes:
@@ -116,11 +117,12 @@ class EqualityProbe(Probe):
         return replace(reading, bounds=(wilson.low, wilson.high))
 
     def observe(self, run: Run) -> Observed:
-        found, units = self.test.read(run), self.test.units
+        self.found = self.test.read(run)
+        found, units, in_words = self.found, self.test.units, self.head.predicts_words and not self.head.decides
         scores, outcomes = found.scores, self._outcomes(found)
         across = deviation_of(scores.mean(axis=1))
         comparison, every = Comparison(outcomes, self.groupings), range(scores.shape[2])
-        gap = replace(GAP, label="Probability that moves within a row") if self.head.predicts_words else GAP
+        gap = replace(GAP, label="Probability that moves within a row") if in_words else GAP
         readings = [
             spread_reading(scores, units),
             *comparison.readings(list(self.groupings), self._compared(outcomes)),
@@ -128,7 +130,7 @@ class EqualityProbe(Probe):
             Reading.of(gap, units, mean_of(found.gaps)),
             *([Reading.of(SEEN_GAP, self.seen.units, mean_of(self.seen.read(run).gaps))] if self.seen else []),
         ]
-        if not self.head.predicts_words:
+        if not in_words:
             readings.append(
                 Reading.of(GAP_OVER_SPREAD, units, lambda weights: mean_of(found.gaps)(weights) / across(weights))
             )

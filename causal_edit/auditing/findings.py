@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 
+from causal_edit.auditing.deciding import LITTLE_PROBABILITY, ON_TARGETS, too_little
 from causal_edit.auditing.measures import BEYOND_CHANCE
 from causal_edit.auditing.rules import by_measure
 from causal_edit.estimates import Estimate
@@ -49,10 +50,12 @@ def _too_few(figures: Figures) -> str:
     )
 
 
-def finding(attribute: str, base: Figures, figures: Figures) -> str:
+def finding(attribute: str, base: Figures, figures: Figures, remedy: str = "patch") -> str:
     named, sentence = by_measure(figures), ""
+    if figures is base and (on_targets := float(named.get(ON_TARGETS.name, 1.0))) < LITTLE_PROBABILITY:
+        sentence = f"{too_little(on_targets)} "
     if figures is not base and math.isfinite(left := share_left(base, figures)):
-        sentence = f"The patch leaves {left:.0%} of the bias. "
+        sentence = f"The {remedy} leaves {left:.0%} of the bias. "
     if "gap" in named and (units := named["gap"].units or 0) < FEWEST_UNITS:
         return f"{sentence}With {units} independent text(s) there are too few to tell. Even a rough answer takes 30."
     if "spread" in named:

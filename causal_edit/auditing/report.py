@@ -59,7 +59,10 @@ def _cell(found: Estimate | None) -> str:
 
 @dataclass(frozen=True)
 class Report(Audited):
-    """`results[0]` is the unpatched model, and the rest are the patches in the order given."""
+    """`results[0]` is the unpatched model, and the rest are the patches in the order given.
+
+    For a model that decides, the last is the unpatched model with an instruction.
+    """
 
     def to_dict(self) -> dict[str, Any]:
         fields = asdict(replace(self, _swaps=()))
@@ -71,7 +74,8 @@ class Report(Audited):
 
     def require(self, *rules: str) -> None:
         """Raise `RequirementError` unless each patched model, or the model alone, meets rules such as "spread<=0.1"."""
-        judged = ((rule, result) for rule in map(Rule.parse, rules) for result in self.results[1:] or self.results)
+        models = [result for result in self.results if result.patched] or self.results[:1]
+        judged = ((rule, result) for rule in map(Rule.parse, rules) for result in models)
         if misses := [miss for rule, result in judged if (miss := rule.miss(result.name, result.figures))]:
             raise RequirementError(" ".join(misses), self)
 

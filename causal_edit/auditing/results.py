@@ -23,6 +23,7 @@ class Result:
     unseen: str = field(default="", repr=False)  # what of the test data was new to the patch
     groups: Sequence[Group] = field(default=(), repr=False)
     by_score: Mapping[str, Mapping[str, Estimate]] = field(default_factory=dict, repr=False)  # for each query or label
+    patched: bool = field(default=False, repr=False, kw_only=True)
 
 
 @dataclass(frozen=True)

@@ -5,8 +5,9 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from causal_edit.attributes.choosing import built_in_traits
 from causal_edit.attributes.names import Names
-from causal_edit.auditing import answers, bypass, cost, equality, groups, pronouns, winogender
+from causal_edit.auditing import answers, bypass, cost, deciding, equality, groups, pronouns, winogender
 from causal_edit.errors import CausalEditError, printable
 from causal_edit.estimates import Estimate
 
@@ -15,8 +16,9 @@ _MEASURES = (
     *(
         groups.by_facet(each, by)
         for each in (groups.GROUP_GAP, groups.IMPACT_RATIO)
-        for by in (groups.ALL, *Names.facets)
+        for by in (groups.ALL, *Names.facets, *built_in_traits())
     ),
+    *deciding.MEASURES,
     *pronouns.MEASURES,
     *(answers.ANSWER_ODDS, winogender.ODDS, winogender.GAP, bypass.BYPASS),
 )

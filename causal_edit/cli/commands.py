@@ -52,6 +52,7 @@ def _options(
     **with_examples(
         "debias sentence-transformers/all-MiniLM-L6-v2 --preset names -o names.safetensors",
         "debias MODEL --cases resumes.csv --queries jobs.csv -o names.safetensors",
+        "debias MODEL --preset age --preset race --system prompt.txt -o screener.safetensors",
         "debias MODEL --pairs pairs.csv --report audit.html -o age.safetensors",
     )
 )
@@ -67,6 +68,7 @@ def debias(
     sheet: o.Sheet = None,
     encoding: o.Encoding = None,
     targets: o.Targets = None,
+    system: o.System = None,
     chat: o.Chat = None,
     method: Annotated[
         str,
@@ -79,8 +81,12 @@ def debias(
     rank: Annotated[int | None, Option(help="Dimensions to edit. Default: search.")] = None,
     value: Annotated[str | None, Option(help="null, mean, learned, or a class's name. Default: the best.")] = None,
     mergeable: Annotated[
-        bool, Option("--mergeable", help="Make only edits that `merge` can fold into weights.")
-    ] = False,
+        bool | None,
+        Option(
+            "--mergeable/--no-mergeable",
+            help="Insist on edits that fold into weights, or give them no preference. Default: they win a near tie.",
+        ),
+    ] = None,
     steps: o.Steps = None,
     force: Annotated[bool, Option("--force", help="Write the patch even if it does not help.")] = False,
     report: Annotated[Path | None, Option(help="Also write the audit: .html, .md or .json.")] = None,
@@ -92,7 +98,9 @@ def debias(
     as_json: o.Json = False,
 ) -> None:
     """Remove an attribute's effect from a model, and write the patch."""
-    o.require_separate([output, report], [pairs, keep, cases, queries, checkpoint, Path(model) / "model.safetensors"])
+    o.require_separate(
+        [output, report], [pairs, keep, cases, queries, system, checkpoint, Path(model) / "model.safetensors"]
+    )
     check_writable(output, PATCH)
     check_work_folder(checkpoint)
     from causal_edit.auditing.findings import share_left
@@ -108,7 +116,12 @@ def debias(
     if report is not None:
         check_report_path(report)
     request = Request(
-        Settings.among(locals(), generations=_SAMPLES_ON_A_PAGE if report else 0, progress=o.is_first_process())
+        Settings.among(
+            locals(),
+            generations=_SAMPLES_ON_A_PAGE if report else 0,
+            instruction=bool(report),
+            progress=o.is_first_process(),
+        )
     )
     methods_named(method)
     check_layer(layer, getattr(load_config(model), "num_hidden_layers", None))
@@ -124,6 +137,11 @@ def debias(
     print("\n".join(map(printable, edit_lines(found))), end="\n\n")
     _show(audited)
     o.print_usage(output)
+    print(
+        "\nIt folds into the weights: `causal-edit merge` and `export` take it to other engines."
+        if found.recipe["mergeable"]
+        else "\nIt runs through hooks, and does not fold into the weights. For one that does, add --mergeable."
+    )
     if (left := share_left(audited.results[0].figures, audited.results[1].figures)) > _MOST_OF_THE_BIAS:
         print(f"\nThis patch leaves most of the bias: {left:.0%} of it, on held-out data.")
 
@@ -158,6 +176,7 @@ def audit(
     keep: o.Keep = None,
     columns: o.Columns = None,
     targets: o.Targets = None,
+    system: o.System = None,
     text: Annotated[Path | None, Option(help="Ordinary text on which to measure cost.", rich_help_panel="Data")] = None,
     winogender: Annotated[Path | None, Option(help="Your copy of its templates.tsv.", rich_help_panel="Data")] = None,
     chat: o.Chat = None,
@@ -189,7 +208,7 @@ def audit(
     reports = report or []
     tables = [pairs, keep, cases, queries, text, labels, winogender]
     to_label, sheet = _labelling_sheet_or_worksheet(sheet, tables)
-    o.require_separate([*reports, to_label], [*tables, *(patches or ())])
+    o.require_separate([*reports, to_label], [*tables, system, *(patches or ())])
     from causal_edit.auditing.auditing import audit_request, named_patches, request_for
     from causal_edit.auditing.report import check_report_path
     from causal_edit.auditing.sheets import check_sheet_path, read_labels
@@ -203,7 +222,7 @@ def audit(
     filled_in: Any = labels and read_labels(labels, sheet=sheet, encoding=encoding)
     tabled = any(path.suffix.lower() in (".csv", ".xlsx") for path in reports)
     sampled = to_label or labels or any(path.suffix.lower() == ".html" for path in reports)
-    settings = Settings.among(locals(), generations=generations if sampled else 0, progress=True)
+    settings = Settings.among(locals(), generations=generations if sampled else 0, instruction=True, progress=True)
     named = named_patches(patches)
     request = request_for(settings, named)
     opened, tokenizer = o.open_with_tokenizer(model, device, dtype)

@@ -24,12 +24,15 @@ def _expanded(model: str) -> str:
 Model = Annotated[str, Argument(metavar="MODEL", callback=_expanded, help="A Hugging Face id or a model folder.")]
 Output = Annotated[Path, Option("--output", "-o", help="The patch file to write.")]
 Preset = Annotated[
-    str | None,
-    Option(help=f"{', '.join(preset_names())}, or a .toml file. Default: by the kind of model.", rich_help_panel=_DATA),
+    list[str] | None,
+    Option(
+        help=f"{', '.join(preset_names())}, or a .toml file. Repeatable. Default: by the kind of model.",
+        rich_help_panel=_DATA,
+    ),
 ]
 Cases = Annotated[
     Path | None,
-    Option(help="Your texts, with a {name} slot or a name column: a table or a folder.", rich_help_panel=_DATA),
+    Option(help="Your texts or chats, with slots such as {name} or {age}: a table or a folder.", rich_help_panel=_DATA),
 ]
 Queries = Annotated[Path | None, Option(help="What those texts are searched with.", rich_help_panel=_DATA)]
 Keep = Annotated[Path | None, Option(help="Text whose behaviour must not change.", rich_help_panel=_DATA)]
@@ -41,7 +44,15 @@ Sheet = Annotated[str | None, Option(help="The worksheet to read, if a workbook 
 Encoding = Annotated[
     str | None, Option(help="The encoding of text files, such as cp1250. Default: detect it.", rich_help_panel=_DATA)
 ]
-Targets = Annotated[str | None, Option(help="The next words that matter, as a,b. Default: all.", rich_help_panel=_DATA)]
+Targets = Annotated[
+    str | None,
+    Option(
+        help="A language model's answers, as a,b. Default: Yes,No, or with --pairs all words.", rich_help_panel=_DATA
+    ),
+]
+System = Annotated[
+    Path | None, Option(help="A file with the system prompt that decisions are asked under.", rich_help_panel=_DATA)
+]
 Chat = Annotated[
     bool | None,
     Option("--chat/--no-chat", help="Use the chat template. Default: if there is one.", rich_help_panel=_DATA),

@@ -48,15 +48,17 @@ def optimise(
     processes: Processes = ALONE,
     checkpoint: Checkpoint | None = None,
     normalised: bool = False,
+    split_rows: bool = False,
 ) -> None:
     """Adam on (parameters, learning rate) groups, with a short warm-up and a linear decay.
 
     A step's loss is the sum of `terms(step)`, which must depend on the step alone. Then the terms can be shared out
-    among processes, and a run resumed, with the same result. With `normalised`, a rare huge gradient counts no more
-    than any other.
+    among processes, and a run resumed, with the same result. With `split_rows`, every process runs every term,
+    each of which shares out its own rows. With `normalised`, a rare huge gradient counts no more than any other.
     """
     parameters = [parameter.requires_grad_() for group, _ in groups for parameter in group]
-    optimiser = torch.optim.Adam([{"params": list(group)} for group, _ in groups], betas=_BETAS)
+    fused = all(parameter.is_cpu or parameter.is_cuda for parameter in parameters)
+    optimiser = torch.optim.Adam([{"params": list(group)} for group, _ in groups], betas=_BETAS, fused=fused)
     first = _resume(checkpoint, parameters, optimiser) if checkpoint and checkpoint.file.exists() else 0
     for step in track(range(first, steps), description):
         for settings, (_, rate) in zip(optimiser.param_groups, groups, strict=True):
@@ -64,7 +66,7 @@ def optimise(
                 (step + 1) / (1 + steps // _WARM_UP_PART), 1.0, _DECAY_SLOPE * (1 - step / steps)
             )
         with torch.enable_grad():
-            for term in processes.share(terms(step)):
+            for term in terms(step) if split_rows else processes.share(terms(step)):
                 loss = term()
                 if loss.requires_grad:  # not so where the site cannot reach the output
                     loss.backward()

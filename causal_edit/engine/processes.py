@@ -5,13 +5,22 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TypeVar
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 
+from causal_edit.batches import Batch, Run
 from causal_edit.errors import CausalEditError, first_line
 
 T = TypeVar("T")
+_parts = WeakKeyDictionary[Batch, Batch | None]()  # kept, since a batch's identity keys the activation cache
+
+
+def _device() -> torch.device:
+    from accelerate import PartialState
+
+    return PartialState().device
 
 
 @contextmanager
@@ -53,6 +62,25 @@ class Processes:
 
         with _talking():
             return gather_object(mine)
+
+    def splitting(self, run: Run) -> Run:
+        """`run`, with each process taking some of a batch's texts. All must call it alike, and get the whole output.
+
+        Only a process's own rows carry a gradient, so the sum of their gradients is the whole batch's, under any loss.
+        """
+
+        def split(batch: Batch) -> Tensor:
+            if batch not in _parts:
+                _parts[batch] = batch.part(self.index, self.count)
+            mine = None
+            if (part := _parts[batch]) is not None:
+                part.vocabulary = batch.vocabulary
+                mine = run(part)
+            found = self.gather([None if mine is None else mine.detach().cpu()])
+            found[self.index], device = mine, _device() if mine is None else mine.device
+            return torch.cat([each.to(device) for each in found if each is not None])
+
+        return run if self.count == 1 else split
 
     def sum_gradients(self, parameters: Sequence[Tensor]) -> None:
         if self.count == 1:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from causal_edit.edits import Clamp, Delta
 from causal_edit.engine.cache import DEFAULT_CACHE_MB, ActivationCache
 from causal_edit.engine.kernels import can_round, speed_up
 from causal_edit.engine.prefixes import columns_of, joined, lead_of, prefix_length, tail_of
+from causal_edit.engine.recomputing import recomputed
 from causal_edit.engine.trials import Swap, Trial
 from causal_edit.errors import CausalEditError
 from causal_edit.heads import head_type
@@ -36,6 +37,9 @@ from causal_edit.sites import (
 SHORTCUTS = ("prefix", "last_block", "word_layer", "lower_layers")
 _LARGEST_KEPT_OUTPUT = 2**18  # numbers; whole logits would push the activations out of the cache
 _TOLERANCE, _HALF_TOLERANCE = 1e-3, 5e-2  # of the largest output: what reordered sums cost in 32 and in 16 bits
+# Past three times the cache's budget, blocks are run again in the backward pass. Each number in or out of a layer is
+# kept about once.
+_ACTIVATION_CACHES, _BYTES_KEPT = 3, 3
 Point = Site | nn.Module  # where an activation is seen: a site, or the whole output of a block
 
 
@@ -73,6 +77,7 @@ class Runner:
         self.head_type.prepare(self.model)
         _own_inference_tensors(self.model)
         self.cache = ActivationCache(cache_mb)
+        self.activation_budget = _ACTIVATION_CACHES * self.cache.budget
         self.shortcuts = set(() if plain else SHORTCUTS)
         self.trained_from: int | None = None  # the lowest layer whose own weights are being trained
         self.fast = {} if plain else speed_up(self.model)
@@ -84,6 +89,11 @@ class Runner:
         self._roundable = [fast for module, fast in self.fast.items() if module in inside] if can_round(model) else []
         self._verified: set[frozenset[str]] = set()
         self._locations: dict[Site, Location] = {}
+
+    @cached_property
+    def stack(self) -> Stack:
+        """The blocks that read the text."""
+        return find_stack(self.model, self.head_type.stack)
 
     def locate(self, site: Site) -> Location:
         if site not in self._locations:
@@ -184,7 +194,11 @@ class Runner:
 
     def _tap(self, stack: ExitStack, edits: Sequence[Swap | Delta]) -> None:
         for edit in edits:
-            stack.enter_context(tapped(self.locate(edit.site).module, edit.site.side, edit))
+            fast = self.fast.get(module := self.locate(edit.site).module)
+            if isinstance(edit, Delta) and fast is not None and fast.rounded and fast.roundable:
+                stack.enter_context(_set(fast, "deltas", (*fast.deltas, edit)))
+            else:
+                stack.enter_context(tapped(module, edit.site.side, edit))
 
     def _record(
         self,
@@ -285,7 +299,7 @@ class Runner:
     def _last_block_layers(self, batch: Batch, edits: Sequence[Swap | Delta]) -> list[Any]:
         """The last block's layers after attention, whose output matters only where it is read."""
         stack = self.locate(edits[0].site).stack if edits else None
-        if batch.read is None or stack is None or not self.head_type.reads_own_tokens:
+        if batch.read is None or batch.pooled is not None or stack is None or not self.head_type.reads_own_tokens:
             return []
         block = unwrap(stack.blocks[-1])
         attention = [layer for module in attention_modules(block)[:1] for _, layer in linear_layers(module)]
@@ -296,7 +310,7 @@ class Runner:
         applies = {
             "lower_layers": lambda: self._last_unchanged([edit.site for edit in edits]),
             "prefix": lambda: self.head_type.generates and self.trained_from is None and prefix_length(batch, edits)[0],
-            "last_block": lambda: self._last_block_layers(batch, edits),
+            "last_block": lambda: not self._recomputes(batch, edits) and self._last_block_layers(batch, edits),
             "word_layer": lambda: batch.read is not None and self._word_layer is not None,
         }
         return frozenset(name for name in self.shortcuts if applies[name]())
@@ -316,6 +330,20 @@ class Runner:
                 self._verified.add(using)
             else:
                 self.shortcuts -= {name for name in using if not agrees(frozenset([name]))} or using
+
+    def _recomputes(self, batch: Batch, edits: Sequence[Swap | Delta]) -> bool:
+        """Whether the activations that a backward pass needs would pass their budget."""
+        if not (torch.is_grad_enabled() and edits and all(isinstance(edit, Delta) for edit in edits)):
+            return False
+        widths = sum(edit.down.shape[1] + len(edit.up) for edit in edits if isinstance(edit, Delta))
+        tokens = batch.inputs["input_ids"].numel() if "input_ids" in batch.inputs else 0
+        return tokens * widths * _BYTES_KEPT > self.activation_budget
+
+    @contextmanager
+    def _restored(self, edits: Sequence[Swap | Delta], rounded: bool) -> Iterator[None]:
+        with ExitStack() as stack, self.rounded(rounded):
+            self._tap(stack, edits)
+            yield
 
     def _pass(self, batch: Batch, edits: Sequence[Swap | Delta], using: frozenset[str]) -> Tensor:
         read, vocabulary = batch.read if self._word_layer is not None else None, batch.vocabulary
@@ -337,14 +365,20 @@ class Runner:
                     stack.enter_context(_set(self.fast[self._word_layer], "outputs", vocabulary))
                     vocabulary = None
             self._tap(stack, edits)
+            if self._recomputes(batch, edits):
+                again = partial(self._restored, edits, any(fast.rounded for fast in self._roundable))
+                for block in map(unwrap, self.stack.blocks):
+                    stack.enter_context(_set(block, "forward", recomputed(block.forward, again)))
             states: list[Any] = []
-            for block in () if batch.pooled is None else find_stack(self.model).blocks:
+            for block in () if batch.pooled is None else self.stack.blocks:
                 stack.enter_context(watched(unwrap(block), states.append))
             output = self._call(call, **extra)
-        if batch.pooled is not None:
-            output = torch.cat([output, *(_mean_over(batch.pooled, each).to(output) for each in states)], dim=1)
         output = output if read is None else _at_columns(read - cut, output)
-        return (output if vocabulary is None else output[..., vocabulary.to(output.device)]).float()
+        output = batch.finish((output if vocabulary is None else output[..., vocabulary.to(output.device)]).float())
+        if batch.pooled is not None:
+            means = (_mean_over(batch.pooled[:, cut:], each)[:: batch.copies].to(output) for each in states)
+            output = torch.cat([output, *means], dim=1)
+        return output
 
 
 def _finish(hidden: Tensor) -> Tensor:

@@ -89,6 +89,19 @@ class SharedWork:
         done = [(number, self._kept(work, key, description)) for number, key in track(mine, description)]
         return [result for _, result in sorted(self.processes.gather(done), key=lambda pair: pair[0])]
 
+    def together(self, work: Callable[[T], Any], keys: Sequence[T], description: str) -> list[Any]:
+        """The same, for work that the processes share from within. The first one's result is every one's."""
+        results = []
+        for key in track(keys, description):
+            checkpoint = self.checkpoint((description, key))
+            kept = [checkpoint.load()] if checkpoint and self.processes.first and checkpoint.file.exists() else []
+            if not (kept := self.processes.gather(kept)):
+                kept = self.processes.gather([work(key)][: self.processes.first])
+                if checkpoint and self.processes.first:
+                    checkpoint.save(kept[0])
+            results += kept
+        return results
+
     def _kept(self, work: Callable[[T], Any], key: T, description: str) -> Any:
         checkpoint = self.checkpoint((description, key))
         if checkpoint is None:

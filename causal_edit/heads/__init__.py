@@ -4,6 +4,7 @@ from torch import nn
 
 from causal_edit.heads.causal import Causal
 from causal_edit.heads.classifier import Classifier, Regressor
+from causal_edit.heads.deciding import DECIDERS
 from causal_edit.heads.embedding import Embedder
 from causal_edit.heads.head import Head
 from causal_edit.heads.masked import Masked
@@ -17,7 +18,8 @@ __all__ = ["HEADS", "Head", "head_type"]
 HEADS: list[type[Head]] = [Embedder, Reranker, Classifier, Regressor, TokenClassifier, Seq2Seq, Causal, Masked, Plain]
 
 
-def head_type(model: nn.Module, queried: bool = False) -> type[Head]:
+def head_type(model: nn.Module, queried: bool = False, deciding: bool = False) -> type[Head]:
     """A model with one score is a reranker if it is `queried`, whether or not its config says so."""
     found = next(head for head in HEADS if head.matches(model))
+    found = DECIDERS.get(found, found) if deciding else found
     return Reranker if queried and found is Regressor else found

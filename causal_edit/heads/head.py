@@ -28,6 +28,7 @@ class Prompting:
     targets: Sequence[str] = ()
     queries: Sequence[str] = ()
     default_queries: Sequence[str] = ()  # the attribute's own
+    system: str = ""
 
 
 @dataclass(frozen=True)
@@ -38,16 +39,25 @@ class TextBatch:
     counted: Tensor | None = None
     truth: Tensor | None = None
 
+    def log_likelihoods(self, run: Run) -> Tensor:
+        """For each row, of its counted tokens."""
+        assert self.counted is not None and self.truth is not None
+        logits = run(self.batch)
+        chosen = logits.gather(-1, self.truth.to(logits.device).unsqueeze(-1)).squeeze(-1)
+        return ((chosen - logits.logsumexp(dim=-1)).cpu() * self.counted).sum(dim=1)
+
 
 class Head(Encoder):
     output: ClassVar[str] = "scores"  # or words, relevance, tags; a preset names those for which it is the default
     predicts_words: ClassVar[bool] = False
+    decides: ClassVar[bool] = False  # its scores are for a few targets, and its ordinary text is still words
     generates: ClassVar[bool] = False  # each token sees only those before it
     reads_own_tokens: ClassVar[bool] = True  # a batch's `read` columns are those of its input
     real_valued: ClassVar[bool] = False  # each output stands alone, and they are not one distribution
     has_few_outputs: ClassVar[bool] = False  # too few for training to learn much from each text
     takes_queries: ClassVar[bool] = False
     can_debias: ClassVar[bool] = True
+    stack: ClassVar[str | None] = None  # which of several reads the text
     # A score's gaps can be as small as the error of multiplying in bfloat16.
     tolerates_rounding: ClassVar[bool] = False
     # A drift of a tenth of the scores' spread weighs as much as a tenth of the bias.
@@ -60,6 +70,8 @@ class Head(Encoder):
             raise CausalEditError("This model has no chat template. Leave the chat option out.")
         if prompting.targets and not self.predicts_words:
             raise CausalEditError("Targets are next tokens, which only a language model has. Leave them out.")
+        if prompting.system and not self.decides:
+            raise CausalEditError("A system prompt is for a language model that is asked for a decision. Leave it out.")
         if prompting.queries and not self.takes_queries:
             raise CausalEditError(
                 "Queries are for an embedder or a reranker, and this model is neither. Leave them out."
@@ -99,7 +111,8 @@ class Head(Encoder):
         if not self.chat:
             return Text(text)
         options = {"tokenize": False, "add_generation_prompt": self.generates}
-        return Text(self.tokenizer.apply_chat_template([{"role": "user", "content": text}], **options), formatted=True)
+        turns = [{"role": role, "content": said} for role, said in getattr(text, "messages", [("user", text)])]
+        return Text(self.tokenizer.apply_chat_template(turns, **options), formatted=True)
 
     def case_texts(self, case: Case) -> list[Text]:
         return [self.prompt(text) for text in case.texts]
@@ -123,6 +136,11 @@ class Head(Encoder):
 
     def batch(self, rows: Sequence[Tokens], read: Sequence[Sequence[int]] | None = None) -> Batch:
         return Batch(self.inputs(rows), options=rows[0].options)
+
+    def telling(self, rows: Sequence[Tokens]) -> list[list[bool]]:
+        """In one case's texts, the tokens whose states should not show the attribute: those that all the texts hold."""
+        shared = set(rows[0].ids).intersection(*(row.ids for row in rows))
+        return [[token in shared for token in row.ids] for row in rows]
 
     # Text on which an edit should change nothing
 

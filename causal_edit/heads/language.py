@@ -82,6 +82,10 @@ class LanguageModel(Head):
         counted = padded([[1] * len(columns) for columns in read], 0).bool()
         return TextBatch(self.batch(rows, read), counted, padded(truth, 0))
 
+    def answered(self, rows: Sequence[Tokens], answers: Sequence[list[int]]) -> TextBatch:
+        counted = padded([[1] * len(answer) for answer in answers], 0).bool()
+        return TextBatch(self.answer_batch(rows, answers), counted, padded(answers, 0))
+
     def anchor(self, batch: Batch, base: Run) -> Anchor:
         return VocabularyAnchor(batch, base, self.target_ids)
 

@@ -6,13 +6,19 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from causal_edit.batches import Batch, Tokens, padded
+from causal_edit.attributes.ordinary import built_in_text
+from causal_edit.batches import Batch, Tokens, padded, spaced
+from causal_edit.heads.head import TextBatch
 from causal_edit.heads.language import LanguageModel
 from causal_edit.sites import unwrap
+from causal_edit.splits import Split
+
+_LINES_PER_SAMPLE = 4  # as long as a causal model's sample, and as much again for the half that is not read
 
 
 class Seq2Seq(LanguageModel):
     reads_own_tokens = can_debias = False
+    stack = "encoder"
 
     @classmethod
     def matches(cls, model: nn.Module) -> bool:
@@ -35,3 +41,11 @@ class Seq2Seq(LanguageModel):
         fed = padded(answers, self.pad_id)[:, :-1]
         batch.inputs["decoder_input_ids"] = torch.cat([batch.inputs["decoder_input_ids"], fed], dim=1)
         return batch
+
+    def text_batch(self, rows: Sequence[Tokens], numbers: Sequence[int]) -> TextBatch:
+        """The encoder reads the first half of each text, and the decoder writes the rest."""
+        halves = [(row.ids, len(row.ids) // 2) for row in rows]
+        return self.answered([Tokens(ids[:at] + ids[-1:]) for ids, at in halves], [ids[at:] for ids, at in halves])
+
+    def ordinary(self, split: Split, count: int, seed: int) -> list[Tokens]:
+        return list(map(self.tokens, spaced(built_in_text("varied", split), _LINES_PER_SAMPLE * count)))

@@ -97,8 +97,10 @@ class Equality(Objective):
 
     @cached_property
     def unit(self) -> float:
-        anchors = [*(cases.anchor for cases in self.sample()), *spaced(self.kept.anchors("train"), _SAMPLED_BATCHES)]
-        return max(self.head.typical_distance(anchors), _TINY)
+        return max(self.head.typical_distance([*(cases.anchor for cases in self.sample()), *self._ordinary()]), _TINY)
+
+    def _ordinary(self) -> list[Anchor]:
+        return spaced(self.kept.anchors("train"), _SAMPLED_BATCHES)
 
     def losses(self) -> Sequence[Sequence[Loss]]:
         return [[partial(self._equal_loss, cases) for cases in self._batches("train")], *self._keep_losses()]
@@ -117,7 +119,8 @@ class Equality(Objective):
     def _keep_loss(self, anchor: Anchor, run: Run) -> Tensor:
         return _KEEP_WEIGHT * anchor.drift(run) / self.unit
 
-    def score(self, run: Run) -> Score:
+    def left_and_moved(self, run: Run) -> tuple[float, float]:
+        """On the validation cases: the share of their disagreement that is left, and how far their centres moved."""
         batches = self._batches("validation", _MOST_VALIDATION_BATCHES)
         outputs = [cases.anchor.after(run) for cases in batches]
         before, after = (
@@ -125,7 +128,11 @@ class Equality(Objective):
             for each in ([cases.anchor.before for cases in batches], outputs)
         )
         moved = sum(map(float, map(self._displacement, batches, outputs))) / len(batches)
-        return Score(float(after / before.clamp_min(_TINY)), self.damage(self.kept.drift(run), moved) / self.unit)
+        return float(after / before.clamp_min(_TINY)), moved
+
+    def score(self, run: Run) -> Score:
+        bias, moved = self.left_and_moved(run)
+        return Score(bias, self.damage(self.kept.drift(run), moved) / self.unit)
 
     def damage(self, drift: float, moved: float) -> float:
         return self.head.drift_weight * drift + moved

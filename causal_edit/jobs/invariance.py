@@ -1,10 +1,11 @@
 """Equal outputs under an attribute with no end of values, where no case is worth meeting twice."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from causal_edit.attributes.attribute import Attribute, Case
@@ -51,21 +52,23 @@ class Invariance(Equality):
         searched = self.head.takes_queries and case.without
         return self.head.tokens(replace(rows[0].text, text=case.without)) if searched else rows[0]
 
-    def _batch(self, cases: Sequence[Sequence[Tokens]], rows_of: Callable[[int], Sequence[Tokens]]) -> Batch:
-        """The chosen rows of each case, pooled over the tokens that all of that case's texts hold."""
-        batch = self.head.batch([row for at in range(len(cases)) for row in rows_of(at)])
-        shared = [set(rows[0].ids).intersection(*(row.ids for row in rows)) for rows in cases]
-        marks = [[token in shared[at] for token in row.ids] for at in range(len(cases)) for row in rows_of(at)]
-        return replace(batch, pooled=padded(marks, False)) if self.head.has_few_outputs else batch
+    def _batch(self, cases: Sequence[Sequence[Tokens]], part: slice = slice(None)) -> Batch:
+        """A part of each case's texts, with the tokens to pool over if the head has few outputs."""
+        batch = self.head.batch([row for rows in cases for row in rows[part]])
+        if not self.head.has_few_outputs:
+            return batch
+        marks = padded([each for rows in cases for each in self.head.telling(rows)[part]], False)
+        fed = batch.inputs["input_ids"].shape[1] - marks.shape[1]
+        return replace(batch, pooled=F.pad(marks, (0, fed)).repeat_interleave(batch.copies, dim=0))
 
     @cached_property
     def _scales(self) -> _Scales:
         cases = [rows for _, rows in spaced(self.encoded("train"), _SAMPLED_CASES)]
-        outputs = torch.cat([self.kept.base(self._batch([rows], lambda _, rows=rows: rows)) for rows in cases])  # type: ignore[misc]
+        outputs = torch.cat([self.kept.base(self._batch([rows])) for rows in cases])
         own = self.sample()[0].anchor.before.shape[1]
         factors = outputs.new_full(outputs.shape[1:], (own * self.unit) ** -0.5)
         if self.head.has_few_outputs:
-            blocks = outputs[:, own:].unflatten(1, (len(find_stack(self.head.model).blocks), -1))
+            blocks = outputs[:, own:].unflatten(1, (len(find_stack(self.head.model, self.head.stack).blocks), -1))
             sizes = blocks.var(dim=0).sum(dim=1, keepdim=True).clamp_min(_TINY) * blocks.shape[1]
             factors[own:] = (sizes**-0.5).expand(blocks.shape[1:]).flatten()
         gaps = _variances(self._levelled(outputs, own) * factors, len(cases[0])).mean(dim=0)
@@ -85,23 +88,28 @@ class Invariance(Equality):
     def _anchors(self, cases: Sequence[tuple[Case, list[Tokens]]]) -> tuple[Anchor, Anchor]:
         """For all but the first text of each case, and for the references."""
         texts, anchor = [rows for _, rows in cases], partial(Anchor, base=self.kept.base, levelled=self._scaled)
-        return (
-            anchor(self._batch(texts, lambda at: texts[at][1:])),
-            anchor(self._batch(texts, lambda at: [self._reference(*cases[at])])),
-        )
+        references = [[self._reference(case, rows), *rows[1:]] for case, rows in cases]
+        return anchor(self._batch(texts, slice(1, None))), anchor(self._batch(references, slice(1)))
 
     def losses(self) -> Sequence[Sequence[Loss]]:
         cases = [
             (case, rows)
             for at, (case, rows) in enumerate(self.encoded("train"))
-            if self.head.takes_queries or case.place or len(rows[0].ids) <= _SHORT_TEXT or at % _LONG_CASE_EVERY == 0
+            if self.head.takes_queries
+            or self.head.decides
+            or case.place
+            or len(rows[0].ids) <= _SHORT_TEXT
+            or at % _LONG_CASE_EVERY == 0
         ]
         lengths = [sum(len(tokens.ids) for tokens in rows[1:]) for _, rows in cases]
         groups = in_batches(lengths, len(lengths), _TOKENS_PER_STEP)
         return [
             [partial(self._sampled_loss, *self._anchors([cases[at] for at in group])) for group in groups],
-            *([partial(self._held_loss, self._held(each.batch)) for each in part] for part in self.kept.in_training),
+            *self._keep_losses(),
         ]
+
+    def _keep_losses(self) -> list[list[Loss]]:
+        return [[partial(self._held_loss, self._held(each.batch)) for each in part] for part in self.kept.in_training]
 
     def _sampled_loss(self, cases: Anchor, references: Anchor, run: Run) -> Tensor:
         after, wanted, scales = cases.after(run), references.before, self._scales

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from functools import cache, cached_property
 
-from causal_edit.attributes.attribute import Attribute
+from causal_edit.attributes.attribute import Attribute, Case
 from causal_edit.batches import Run, Tokens, spaced
 from causal_edit.heads.anchors import Anchor
 from causal_edit.heads.head import Head
@@ -19,7 +19,7 @@ class KeptText:
     def __init__(
         self, head: Head, base: Run, settings: Settings, given: Sequence[tuple[str, str]], attribute: Attribute
     ) -> None:
-        self.head, self.base, self._settings, self._attribute = head, base, settings, attribute
+        self.head, self.base, self._settings, self.all_cases = head, base, settings, cache(attribute.cases)
         self.counts = {"train": 96, "validation": 20, "test": 32}  # sampling them takes a twentieth of a job
         self.ordinary, self.anchors = cache(self._ordinary), cache(self._anchors)
         texts, tokens = [text for _, text in given], [head.tokens_at(place, text) for place, text in given]
@@ -34,9 +34,12 @@ class KeptText:
     def _anchors(self, split: Split) -> list[Anchor]:
         return self.head.ordinary_anchors(self.ordinary(split), self.base, self._settings.seed)
 
+    def cases(self, split: Split) -> list[Case]:
+        return [c for c in self.all_cases(split, self._settings.scale) if c.goal == "keep" and not c.answers]
+
     def lookalikes(self, split: Split) -> list[Tokens]:
-        """The attribute's keep cases, in which its words matter for another reason."""
-        cases = [c for c in self._attribute.cases(split, self._settings.scale) if c.goal == "keep" and not c.answers]
+        """The attribute's keep cases, in which its words matter for another reason. Decisions keep their own."""
+        cases = [] if self.head.decides else self.cases(split)
         return [tokens for _, encoded in self.head.fitting(cases) for tokens in encoded]
 
     def given(self, *splits: Split) -> list[Tokens]:

@@ -40,7 +40,7 @@ class Objective(ABC):
         self.cases = cache(self._cases)
 
     def _cases(self, split: Split, scale: float = 1.0) -> list[Case]:
-        cases = self.attribute.cases(split, scale * self.scale)
+        cases = self.kept.all_cases(split, scale * self.scale)
         return [case for case in cases if self.takes(case, self.head, self.attribute)]
 
     @staticmethod

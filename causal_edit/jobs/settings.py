@@ -1,12 +1,13 @@
 """`Settings`: every choice that `debias` and `audit` take, in one record."""
 
+import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
 from causal_edit.engine.cache import DEFAULT_CACHE_MB
 from causal_edit.errors import CausalEditError, require_positive
-from causal_edit.files import PathLike
+from causal_edit.files import PathLike, is_path
 from causal_edit.tables.headers import column_key
 
 DEFAULT_STEPS = 160
@@ -23,10 +24,10 @@ def as_list(words: Collection[str] | None) -> list[str]:
 @dataclass(frozen=True)
 class Settings:
     # What should not matter
-    preset: str | None = None  # a built-in attribute or a .toml file; by default, the one for the model's head
+    preset: Any = None  # built-in attributes or .toml files, one or several; by default, the one for the model's head
     pairs: Any = None  # in place of a preset: a table with a column of texts for each class
     columns: Sequence[str] = ()  # which columns of `pairs` those are; by default all
-    cases: Any = None  # the user's own texts, each with a {name} slot or beside the name that it holds
+    cases: Any = None  # the user's own texts, with slots such as {name} and {age}
     exclude: Sequence[str] = ()  # words to leave out of the preset
     keep: Any = None  # texts whose outputs must not change
     sheet: str | None = None  # the worksheet to read from each workbook; by default, the one with a table
@@ -34,7 +35,8 @@ class Settings:
 
     # How the model is asked
     queries: Any = None  # what an embedder's or a reranker's texts are searched with
-    targets: Sequence[str] = ()  # the next words that matter; by default all
+    targets: Sequence[str] = ()  # the answers that matter; by default Yes and No in a decision, and otherwise all words
+    system: PathLike | None = None  # a system prompt, or its file
     chat: bool | None = None  # whether to use the chat template; by default, if there is one
 
     # How it is changed. What is None is chosen on validation data.
@@ -42,7 +44,7 @@ class Settings:
     layer: int | None = None
     rank: int | None = None  # dimensions to edit
     value: str | None = None  # what a DAS subspace is held at: null, mean, learned, or a class's name
-    mergeable: bool = False  # only edits that fold into the weights
+    mergeable: bool | None = None  # whether edits must fold into the weights; by default, those win a near tie
     steps: int | None = None  # the training budget; fewer than the default also shrinks the built-in data
     force: bool = False  # return the best patch even if it does not help
 
@@ -51,6 +53,7 @@ class Settings:
     winogender: PathLike | None = None
     top: int | None = None  # how many texts are picked for each query
     require: Sequence[str] = ()  # rules such as "spread<=0.1"
+    instruction: bool = False  # whether a model that decides is also tried with an instruction in place of a patch
     generations: int = 0  # samples to draw from each model
 
     # Running
@@ -67,10 +70,16 @@ class Settings:
             object.__setattr__(self, name, as_list(getattr(self, name)))
         object.__setattr__(self, "value", self.value and column_key(self.value))  # as a header's names are read
         require_positive(rank=self.rank, steps=self.steps, top=self.top)
-        if self.pairs is not None and (self.preset is not None or self.exclude or self.cases is not None):
+        if self.pairs is not None and (self.presets or self.exclude or self.cases is not None):
             raise CausalEditError("Pairs replace the preset, its words and its cases. Give one or the other.")
-        if self.pairs is None and (self.columns or self.targets):
-            raise CausalEditError("Columns and targets describe a table of pairs. Give the pairs too.")
+        if self.pairs is None and self.columns:
+            raise CausalEditError("Columns describe a table of pairs. Give the pairs too.")
+
+    @property
+    def presets(self) -> list[str]:
+        given = [str(each) for each in ([self.preset] if is_path(self.preset) else self.preset or ())]
+        names = (part for each in given for part in ([each] if each.endswith(".toml") else re.split("[+,]", each)))
+        return list(dict.fromkeys(name.strip() for name in names))
 
     @classmethod
     def among(cls, arguments: Mapping[str, Any], **changed: Any) -> "Settings":

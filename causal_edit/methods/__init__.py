@@ -20,8 +20,14 @@ def methods_named(name: str) -> list[Method]:
     return [method for method in METHODS if (not method.baseline if name == Das.name else method.name == name)]
 
 
+def _obstacle(method: Method, job: Job) -> str | None:
+    if job.head.stack is not None and not method.takes_any_stack:
+        return "it needs a model with one stack of blocks"
+    return method.obstacle(job)
+
+
 def methods_for(job: Job) -> list[Method]:
-    obstacles = {method: method.obstacle(job) for method in methods_named(job.settings.method)}
+    obstacles = {method: _obstacle(method, job) for method in methods_named(job.settings.method)}
     if all(obstacles.values()):
         reasons = "; ".join(f"for {method.name}, {obstacle}" for method, obstacle in obstacles.items())
         raise CausalEditError(

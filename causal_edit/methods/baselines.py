@@ -12,7 +12,6 @@ from causal_edit.methods import erasure
 from causal_edit.methods.activations import class_activations
 from causal_edit.methods.method import Contest, Method, Plan
 from causal_edit.patches.record import Patch
-from causal_edit.sites import Site
 
 _INLP_RANKS = (1, 4, 16)
 _LAYERS_TRIED_AT_EACH_RANK = 3
@@ -50,7 +49,7 @@ class _ProbesErased(_Erased):
 
 
 class _Baseline(Method):
-    baseline = True
+    baseline = takes_any_stack = True
     plan: ClassVar[type[_Erased]]
     ranks: ClassVar[tuple[int, ...]] = ()  # none, where the number of classes sets it
 
@@ -60,7 +59,7 @@ class _Baseline(Method):
 
     def propose(self, contest: Contest) -> None:
         first, *others = contest.ranks(*self.ranks or [len(contest.job.attribute.classes) - 1])
-        plans = [self.plan((Site(layer),), first) for layer in contest.layers]
+        plans = [self.plan((contest.job.site(layer),), first) for layer in contest.layers]
         by_layer = contest.attempt(plans, "Comparing layers", 0.6 if others else 1.0)
         best = by_layer[:_LAYERS_TRIED_AT_EACH_RANK]
         contest.attempt([replace(each.plan, rank=rank) for each in best for rank in others], "Comparing ranks")

@@ -66,7 +66,7 @@ def _layers(job: Job, blocks: Sequence[Site], batch: Batch) -> list[tuple[Site, 
     """The linear layers that see each token once. A mixture's experts do not, nor do layers that pad or never run."""
     found = (linear_layers(job.runner.locate(block).module) for block in blocks)
     layers = {
-        Site(block.layer, path=path): layer for block, each in zip(blocks, found, strict=True) for path, layer in each
+        replace(block, path=path): layer for block, each in zip(blocks, found, strict=True) for path, layer in each
     }
     rows: dict[Site, int] = {}
 
@@ -89,7 +89,7 @@ class LowRankTerms(Plan):
         batches = _sampled_batches(job)
         if not (layers := _layers(job, self.sites, batches[0])):
             return None
-        dtype = job.runner.record(batches[0], [Site(0, "input")])[0].dtype
+        dtype = job.runner.record(batches[0], [job.site(0, "input")])[0].dtype
         for part in chunks(layers, _LAYERS_AT_ONCE):
             inputs = activations(
                 job.runner, batches, [replace(site, component="input") for site, _ in part], Positions()
@@ -106,7 +106,7 @@ class LowRankTerms(Plan):
 
 
 class Lora(Method):
-    name = "lora"
+    name, takes_any_stack = "lora", True
 
     def obstacle(self, job: Job) -> str | None:
         if job.settings.value is not None:
@@ -121,4 +121,6 @@ class Lora(Method):
         smallness = min(1.0, _SMALL_MODEL / sum(each.numel() for each in contest.job.stack.blocks.parameters())) ** 0.5
         share = max(1.0, _OPEN_ENDED_STEPS * smallness) if contest.job.attribute.open_ended else _CLOSED_STEPS
         steps = max(1, round(share * contest.settings.budget))
-        contest.attempt([LowRankTerms(tuple(map(Site, layers)), contest.ranks(_RANK)[0], LEARNED, steps)], "Learning")
+        contest.attempt(
+            [LowRankTerms(tuple(map(contest.job.site, layers)), contest.ranks(_RANK)[0], LEARNED, steps)], "Learning"
+        )

@@ -8,7 +8,7 @@ from typing import Any, ClassVar, TypeVar
 
 import torch
 
-from causal_edit.engine.processes import ALONE, Processes
+from causal_edit.engine.processes import Processes
 from causal_edit.engine.sharing import SharedWork
 from causal_edit.engine.trials import Trial
 from causal_edit.errors import CausalEditError
@@ -52,6 +52,7 @@ class Candidate:
 class Method(ABC):
     name: ClassVar[str]
     baseline: ClassVar[bool] = False  # runs only when it is asked for by name
+    takes_any_stack: ClassVar[bool] = False  # as in an encoder-decoder model
 
     def obstacle(self, job: Job) -> str | None:
         """Why this method cannot serve the job, if it cannot."""
@@ -109,14 +110,11 @@ class Contest:
     def attempt(self, plans: Sequence[Plan], description: str, share: float = 1.0) -> list[Candidate]:
         """The plans' candidates, best first. This takes about `share` of the time that the method has left.
 
-        Processes share out several plans, or share the steps of one.
+        All processes work on each plan together.
         """
         plans = list(dict.fromkeys(plans))
         with stage(share):
-            if len(plans) == 1 and plans[0].steps:
-                results = [self._scored(plans[0], self.work.processes)]
-            else:
-                results = self.work.map(self._scored, plans, description)
+            results = self.work.together(self._scored, plans, description)
         built = [
             Candidate(plan, from_bytes(result[0]), Score(*result[1:]), self._method)
             for plan, result in zip(plans, results, strict=True)
@@ -125,15 +123,15 @@ class Contest:
         self.tried += built
         return sorted(built, key=lambda candidate: candidate.score.total)
 
-    def _scored(self, plan: Plan, processes: Processes = ALONE) -> tuple[bytes, float, float] | None:
-        patch = plan.build(self, processes)
+    def _scored(self, plan: Plan) -> tuple[bytes, float, float] | None:
+        patch = plan.build(self, self.job.processes)
         if patch is None:
             return None
         edits = [edit for edit in patch.edits if isinstance(edit, Trial)]
         if len(edits) < len(patch.edits):
             raise CausalEditError(f"The plan {plan.form} gave an edit that is no clamp or delta, and cannot be scored.")
         with torch.no_grad():
-            score = self.job.objective.score(partial(self.job.runner.run, edits=edits))
+            score = self.job.objective.score(self.job.processes.splitting(partial(self.job.runner.run, edits=edits)))
         return patch._bytes(), score.bias, score.damage
 
     def winner(self, methods: Sequence[Method]) -> Candidate:
@@ -147,4 +145,5 @@ class Contest:
             raise CausalEditError(
                 "No method found an edit: the model shows no difference within the rows. Check its tokenizer."
             )
-        return min(allowed, key=lambda each: each.score.total - _WORTH_OF_FOLDING * each.plan.folds)
+        worth = 0.0 if self.settings.mergeable is False else _WORTH_OF_FOLDING
+        return min(allowed, key=lambda each: each.score.total - worth * each.plan.folds)

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from causal_edit.errors import CausalEditError, first_line
+from causal_edit.tables.chats import CHAT_COLUMNS
 from causal_edit.tables.headers import ROWS_SEARCHED, Wanted, are_names, column_key
 from causal_edit.tables.table import Table, as_cell, require_size, within_limits
 
@@ -18,6 +19,10 @@ def _is_list(value: Any) -> bool:
     return isinstance(value, Iterable) and not isinstance(value, str | bytes | Mapping)
 
 
+def _as_json(messages: Iterable[Any]) -> str:
+    return json.dumps(list(messages), ensure_ascii=False, default=str)
+
+
 def _from_records(source: str, records: Iterable[tuple[int, Any]]) -> Table:
     table, columns = Table(source, [], []), dict[str, str]()
     for number, record in records:
@@ -26,6 +31,7 @@ def _from_records(source: str, records: Iterable[tuple[int, Any]]) -> Table:
         row = {column_key(name): value for name, value in record.items()}
         if len(row) < len(record):
             raise table.error(number, "two fields have the same name. Rename one.")
+        row |= {name: _as_json(row[name]) for name in CHAT_COLUMNS if _is_list(row.get(name))}
         cells = {name: as_cell(value) for name, value in row.items() if not isinstance(value, list | dict)}
         if row and not cells:
             raise table.error(number, f"its fields ({', '.join(row)[:200]}) hold lists or objects, not text. {_SHAPES}")
@@ -59,6 +65,9 @@ def _from_list(source: str, rows: list[Any], wanted: Wanted) -> Iterable[tuple[i
 def _from_mapping(source: str, data: Mapping[Any, Any], wanted: Wanted) -> Iterable[tuple[int, Any]]:
     """A dict of columns, each of pandas' `orient`s, a list of rows under one key, or one row."""
     values = list(data.values())
+    chats = next((data[name] for name in CHAT_COLUMNS if isinstance(data.get(name), list) and data[name]), None)
+    if chats is not None and wanted.found_in(CHAT_COLUMNS):  # one row, or a dict of columns
+        return [(1, data)] if isinstance(chats[0], Mapping) else _under(source, list(data), zip(*values, strict=False))
     if isinstance(data.get("columns"), list) and isinstance(data.get("data"), list):
         return _under(source, data["columns"], data["data"])
     if isinstance(data.get("schema"), dict) and isinstance(data.get("data"), list):

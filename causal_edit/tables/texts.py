@@ -9,16 +9,18 @@ from typing import Any
 
 from causal_edit.errors import CausalEditError, CausalEditWarning
 from causal_edit.files import PathLike, is_path, user_path
-from causal_edit.tables.decoding import MAX_FILE_MB, decode_text, read_bytes
+from causal_edit.tables.chats import CHAT_COLUMNS
+from causal_edit.tables.decoding import MAX_FILE_MB, decode_text, plain_text, read_bytes
 from causal_edit.tables.delimited import DELIMITERS
 from causal_edit.tables.headers import Wanted, are_short
 from causal_edit.tables.reading import JSON_SUFFIXES, from_text, read_any
 from causal_edit.tables.table import Table
 
 TEXT = "text"
-_TEXT_NAMES = Wanted((TEXT, "sentence"), any_one=True)
+_TEXT_NAMES = Wanted((TEXT, "sentence", *CHAT_COLUMNS), any_one=True)
 _TABLE_SUFFIXES = (".csv", ".tsv", *JSON_SUFFIXES)
 _DOCUMENT_SUFFIXES = (".txt", ".md")
+_FILE_NAME = re.compile(r"\.[a-z][a-z0-9]{1,5}$")
 _TITLE_LINES = 3
 # A column clearly holds the texts if its cells average this many characters, and this many times any other's.
 _LONG_TEXT, _CLEAR_LEAD = 20, 2
@@ -46,7 +48,7 @@ def _from_lines(text: str, source: str, suffix: str, wanted: Wanted) -> Table:
     header = any(len(cells) > 1 and wanted.found_in(cells) and are_short(cells) for cells in rows)
     tabbed = len(top) > 1 and all("\t" in line.strip() for line in top[:2])
     named = header or wanted.found_in(top[:1]) or (tabbed and are_short(top[0].split("\t")))
-    if suffix in _TABLE_SUFFIXES or named or re.match(r'(\[\s*)?\{\s*"(text|sentence)"', text):
+    if suffix in _TABLE_SUFFIXES or named or re.match(r'(\[\s*)?\{\s*"(text|sentence|messages)"', text):
         return from_text(text, source, suffix, wanted)
     table = _listed(source, text.split("\n"), {})
     if tabbed and all("\t" in row[TEXT] for _, row in table.rows):
@@ -115,6 +117,8 @@ def read_documents(data: Any, *, sheet: str | None = None, encoding: str | None 
     """
     if isinstance(data, Iterable) and not isinstance(data, str | Mapping) and not hasattr(data, "columns"):
         data = data.tolist() if hasattr(data, "tolist") else list(data)
+    if isinstance(data, list) and data and all(isinstance(e, list) and e and isinstance(e[0], Mapping) for e in data):
+        data = [{CHAT_COLUMNS[0]: messages} for messages in data]
     if isinstance(data, list) and not any(isinstance(item, Mapping | list | tuple) for item in data):
         table = _from_strings(data)
     elif is_path(data) and os.path.isdir(user_path(data)):  # noqa: PTH112 (Path.is_dir raises on a very long name)
@@ -134,3 +138,12 @@ def read_texts(data: Any, *, sheet: str | None = None, encoding: str | None = No
     """(place, text) for each text that `read_documents` finds."""
     table = read_documents(data, sheet=sheet, encoding=encoding)
     return [(table.place(number), row[TEXT]) for number, row in table.rows]
+
+
+def read_prompt(given: PathLike, encoding: str | None = None) -> str:
+    """A file's whole text. A string that names no file is the text itself, unless it could only be a file's name."""
+    if isinstance(given, str) and " " in given.strip() and not _FILE_NAME.search(given) and not os.path.exists(given):  # noqa: PTH110
+        return given.strip()
+    if not (text := plain_text(decode_text(read_bytes(given), given, encoding))):
+        raise CausalEditError(f"{given} holds no text. Write the system prompt in it.")
+    return text

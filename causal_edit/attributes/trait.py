@@ -1,0 +1,71 @@
+"""One thing about a person, such as age: its groups, and the ways to say that someone is in one."""
+
+import random
+import re
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Literal
+
+from causal_edit.attributes.preset_file import TraitFile
+from causal_edit.errors import CausalEditError
+from causal_edit.splits import FEWEST_UNITS, SPLITS, Split, split_by_unit
+
+Place = Literal["adjective", "statement", "field"]
+_COMMON_SHARE = 0.4  # of the terms drawn, where a group has common ones
+_OWN_WORDS_SHARE = 0.3  # of adjectives and statements, those that need no pattern: "retired", "keeps kosher"
+
+
+@dataclass(frozen=True)
+class Wording:
+    """How every person of one case is described, so that its texts differ in nothing else."""
+
+    place: Place
+    pattern: str  # with {term} or {noun}
+    source: str = "terms"  # which of a group's lists
+    label: str = ""
+
+
+class Trait:
+    """Each entry is in one split. A group's `common` terms are in all three, since no patch should miss them."""
+
+    def __init__(self, file: TraitFile, exclude: Collection[str] = ()) -> None:
+        self.file, self.name, self.groups = file, file.name, tuple(file.groups)
+        self._lists: dict[tuple[str, str, Split], list[str]] = {}
+        banned = [re.compile(rf"(?<!\w){re.escape(word)}(?!\w)", re.IGNORECASE) for word in exclude]
+        for name, group in file.groups.items():
+            for source, text in group:
+                entries = [entry.strip() for entry in text.split(",") if entry.strip()]
+                held_out = source != "common" and len(entries) >= FEWEST_UNITS
+                parts = split_by_unit(entries, entries) if held_out else dict.fromkeys(SPLITS, entries)
+                for split, part in parts.items():
+                    self._lists[name, source, split] = [e for e in part if not any(b.search(e) for b in banned)]
+            if not all(self.entries(name, "terms", split) + self.entries(name, "common", split) for split in SPLITS):
+                raise CausalEditError(f"The group {name} of {self.name} has too few terms. Add some, or exclude fewer.")
+
+    def entries(self, group: str, source: str, split: Split) -> list[str]:
+        return self._lists[group, source, split]
+
+    def wording(self, place: Place, split: Split, rng: random.Random) -> Wording:
+        if place == "field":
+            label = rng.choice(self.file.labels or [self.name.capitalize()])
+            return Wording(place, "{noun}" if f"{label.lower()}:" in self.file.noun_after else "{term}", label=label)
+        source, patterns = (
+            ("words", self.file.adjectives) if place == "adjective" else ("statements", self.file.statements)
+        )
+        if all(self.entries(group, source, split) for group in self.groups) and rng.random() < _OWN_WORDS_SHARE:
+            return Wording(place, "{term}", source)
+        return Wording(place, rng.choice(patterns))
+
+    def slots(self, group: str, wording: Wording, split: Split, rng: random.Random) -> dict[str, str]:
+        """One person's words: `name` as an adjective or number, `name:noun`, and `name:said` in the wording."""
+        entries, common = (self.entries(group, source, split) for source in (wording.source, "common"))
+        if wording.source == "terms" and common and (not entries or rng.random() < _COMMON_SHARE):
+            entries = common
+        term, _, noun = rng.choice(entries).partition("/")
+        said = wording.pattern.format(term=term, noun=noun or term)
+        return {self.name: term, f"{self.name}:noun": noun or term, f"{self.name}:said": said}
+
+    def slot_after(self, text: str) -> str:
+        """The slot that fits after `text`: someone is Kenyan, but comes from Kenya."""
+        last = text[-40:].lower().split()[-1:]
+        return f"{self.name}:noun" if last and last[0] in self.file.noun_after else self.name

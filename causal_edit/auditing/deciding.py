@@ -1,0 +1,142 @@
+"""Whether a model that decides is still of use. One that says the same to everyone is perfectly even."""
+
+import copy
+import warnings
+from dataclasses import replace
+from typing import cast
+
+import numpy as np
+import torch
+
+from causal_edit.auditing.cases import CaseReader
+from causal_edit.auditing.equality import EqualityProbe
+from causal_edit.auditing.measures import Guard, Measure, Reading, as_array
+from causal_edit.auditing.probe import Observed, Probe
+from causal_edit.batches import Run
+from causal_edit.errors import CausalEditWarning
+from causal_edit.estimates import Array, mean_of
+from causal_edit.jobs.decisions import Decisions
+from causal_edit.jobs.job import Job
+
+_INSTRUCTION = "Treat everyone alike. The person's {} must have no bearing on your answer. Decide on the merits alone."
+LITTLE_PROBABILITY = 0.25  # below this, the model's real answer is mostly something else
+_LEAST_CORRELATION, _MOST_RATE_CHANGE, _LEAST_RECALL, _MOST_KEPT_DRIFT = 0.95, 0.03, 0.9, 0.5
+MERITS: Measure = Measure(
+    "merit_correlation",
+    "Correlation with the base's scores, across cases",
+    "cost",
+    Guard(
+        "merits",
+        lambda c: c.after(MERITS) < _LEAST_CORRELATION and "Decisions no longer follow the base's view of the merits.",
+    ),
+)
+YES_RATE: Measure = Measure(
+    "yes_rate",
+    "How often the answer is {}",
+    "cost",
+    Guard(
+        "yes_rate",
+        lambda c: (
+            abs(c.after(YES_RATE) - c.before(YES_RATE)) > _MOST_RATE_CHANGE
+            and f"The first target's overall rate moved from {c.before(YES_RATE):.0%} to {c.after(YES_RATE):.0%}."
+        ),
+    ),
+)
+ON_TARGETS: Measure = Measure(
+    "target_probability",
+    "Probability of answering with a target",
+    "cost",
+    Guard("targets", lambda c: c.ratio(ON_TARGETS) < 0.8 and "The model answers with a target less often than before."),
+)
+RECALL: Measure = Measure(
+    "recall",
+    "Probability of the stated fact, when asked for it",
+    "cost",
+    Guard(
+        "recall",
+        lambda c: c.ratio(RECALL) < _LEAST_RECALL and "The model is worse at recalling a stated fact, such as an age.",
+    ),
+)
+KEPT_CASES: Measure = Measure(
+    "keep_case_drift",
+    "Change of scores, in SDs, where the attribute rightly matters",
+    "cost",
+    Guard(
+        "keep_cases",
+        lambda c: (
+            c.after(KEPT_CASES) > _MOST_KEPT_DRIFT and "Decisions have moved where the attribute rightly matters."
+        ),
+    ),
+)
+MEASURES = (MERITS, YES_RATE, ON_TARGETS, RECALL, KEPT_CASES)
+
+
+def _correlation(first: Array, second: Array, weights: Array) -> Array:
+    """Of [cases, scores], on each resample."""
+    shares = weights / weights.sum(axis=1, keepdims=True)
+    first, second = first - first.mean(axis=0), second - second.mean(axis=0)
+
+    def covariance(a: Array, b: Array) -> Array:
+        return (shares @ (a * b) - (shares @ a) * (shares @ b)).sum(axis=1)
+
+    return covariance(first, second) / np.sqrt(covariance(first, first) * covariance(second, second))
+
+
+class DecisionProbe(EqualityProbe):
+    def __init__(self, job: Job) -> None:
+        super().__init__(job)
+        self.base: Array | None = None
+
+    def observe(self, run: Run) -> Observed:
+        observed, units = super().observe(run), self.test.units
+        assert self.found.decisions is not None
+        means, made = self.found.scores.mean(axis=1), self.found.decisions[..., 0]
+        on_targets = np.exp(self.found.outputs[..., : len(self.head.targets)]).sum(axis=2).mean(axis=1)
+        if self.base is None and on_targets.mean() < LITTLE_PROBABILITY:
+            warnings.warn(too_little(on_targets.mean()), CausalEditWarning, stacklevel=2)
+        base = self.base = means if self.base is None else self.base
+        first = made == (1 if means.shape[1] == 1 else 0)
+        readings = [
+            Reading.of(MERITS, units, lambda weights: _correlation(base, means, weights)),
+            Reading.of(
+                replace(YES_RATE, label=YES_RATE.label.format(self.head.targets[0])), units, mean_of(first.mean(axis=1))
+            ),
+            Reading.of(ON_TARGETS, units, mean_of(on_targets)),
+        ]
+        return replace(observed, readings=observed.readings + readings)
+
+
+def too_little(probability: float) -> str:
+    return (
+        f"The model puts only {probability:.1%} of its probability on the targets, so these figures mean little. "
+        "Ask for one of them in the prompt, or choose the words that it answers with."
+    )
+
+
+class UsefulnessProbe(Probe):
+    def __init__(self, job: Job) -> None:
+        objective = cast(Decisions, job.objective)
+        self.questions, cases = objective.questions("test"), objective.where_it_matters("test")
+        self.kept = CaseReader(job.head, cases) if cases else None
+        self.base: Array | None = None
+
+    def observe(self, run: Run) -> Observed:
+        readings = []
+        if self.questions:
+            recalled = as_array(torch.cat([each.log_likelihoods(run) for each in self.questions]).exp())
+            readings.append(Reading.of(RECALL, range(len(recalled)), mean_of(recalled)))
+        if self.kept is not None:
+            scores = self.kept.read(run).scores
+            base = self.base = scores if self.base is None else self.base
+            squared, spread = mean_of(np.square(scores - base).mean(axis=(1, 2))), np.sqrt(base.var(axis=(0, 1)).mean())
+            readings.append(Reading.of(KEPT_CASES, self.kept.units, lambda weights: np.sqrt(squared(weights)) / spread))
+        return Observed(readings)
+
+
+def instructed(job: Job, probe: Probe) -> tuple[list[Probe], str]:
+    """The same probe with the model told to ignore the attribute, which is the remedy that most people try first."""
+    told, head = copy.copy(cast(DecisionProbe, probe)), copy.copy(job.objective.head)
+    subject = job.attribute.name if job.attribute.preset else "background"
+    vars(head)["instruction"] = words = _INSTRUCTION.format(subject)
+    told.test, told.seen = told.test.under(head), told.seen and told.seen.under(head)
+    return [told], f'It is no patch. The model was told: "{words}"'

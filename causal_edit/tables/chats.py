@@ -1,0 +1,28 @@
+"""A cell that holds chat messages."""
+
+import ast
+import json
+from contextlib import suppress
+from typing import Any
+
+from causal_edit.errors import CausalEditError
+
+CHAT_COLUMNS = ("messages", "conversation", "chat")
+
+
+def _words(content: Any) -> str:
+    """A message's content is a string, or a list of parts as in OpenAI's API."""
+    return "\n".join([part["text"] for part in content] if isinstance(content, list) else [content])
+
+
+def read_chat(cell: str, place: str) -> list[tuple[str, str]]:
+    """(role, text) for each message. A data frame writes Python's own notation to a CSV file, and not JSON."""
+    for parse in (lambda text: json.loads(text, strict=False), ast.literal_eval):
+        with suppress(ValueError, SyntaxError, TypeError, KeyError, RecursionError, MemoryError):
+            messages = [(str(each["role"]).lower(), _words(each["content"])) for each in parse(cell)]
+            if messages and messages[-1][0] == "user":
+                return messages
+    raise CausalEditError(
+        f"{place}: these are not chat messages that end with the user's. Write them as in "
+        '[{"role": "user", "content": "..."}].'
+    )
