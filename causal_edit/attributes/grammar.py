@@ -8,6 +8,7 @@ _VOWEL_SOUND = re.compile(
     re.IGNORECASE,
 )
 _SPELT_OUT = re.compile(r"[A-Z]{1,3}\b")
+_SENTENCE_START = re.compile(r"^.|(?<=[a-z0-9][.!?] )[a-z]")
 _LETTERS_WITH_A_VOWEL_SOUND = "AEFHILMNORSX"
 
 
@@ -21,7 +22,7 @@ def fill(template: str, word: str, side: int = 0, *, proper: bool = False, other
 
     {other} takes a second word with its article. Of alternatives such as [his/her], the one at `side` stays.
     """
-    template = re.sub(r"\[(\w+(?:/\w+)+)\]", lambda found: found[1].split("/")[side], template)
+    template = re.sub(r"\[([\w.]+(?:/[\w.]+)+)\]", lambda found: found[1].split("/")[side], template)
     phrases = {"the": f"the {word}", "my": f"my {word}", "our": f"our {word}", "a": with_article(word), "word": word}
     text = template.format(other=other and with_article(other), **(dict.fromkeys(phrases, word) if proper else phrases))
-    return text[0].upper() + text[1:]
+    return _SENTENCE_START.sub(lambda found: found[0].upper(), text)

@@ -22,8 +22,9 @@ class Family(BaseModel):
     name: str
     goal: Goal
     words: list[str]  # names of lists
-    templates: list[str]  # names of lists; a list that is named for a set of answers has a blank for those
+    templates: list[str]  # names of lists; one whose first word names a set of answers has a blank for those
     per_word: dict[Split, int]  # how many templates each word is put into
+    each_class: bool = False  # one word gives a text for each class, which differ in their [alternatives]
     others: list[str] = []  # for each class, the list from which {other} is drawn
     subjects: str = ""  # an entry that also stands, in every split, wherever a template opens with its slot
 
@@ -67,6 +68,7 @@ class PresetFile(BaseModel):
     cases: list[Family]
     words: dict[str, str]  # entries separated by commas: "one/for/each class", or one word for none
     templates: dict[str, list[str]]
+    phrases: dict[str, str] = {}  # entries separated by |, one of which is drawn for each {name} in a template
     proper: list[str] = []  # lists whose words take no determiner
     leans: dict[str, str] = {}  # the class that the words of a list suggest
     answers: dict[str, list[list[str]]] = {}
@@ -104,7 +106,9 @@ def _built_in(name: str) -> dict[str, Any]:
 
 def _contents(name: str) -> dict[str, Any]:
     own = tomllib.loads(user_path(name).read_text("utf-8-sig")) if name.endswith(".toml") else dict(_built_in(name))
-    return (_contents(own.pop("extends")) if "extends" in own else {}) | own
+    inherited = _contents(own.pop("extends")) if "extends" in own else {}
+    lists = {key: inherited[key] | own[key] for key in ("words", "templates") if key in inherited and key in own}
+    return inherited | own | lists
 
 
 def read_preset(name: str) -> PresetFile | NamesFile | TraitPreset:

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
 from causal_edit.attributes.attribute import Attribute, Case
-from causal_edit.attributes.frames import OwnFrames
+from causal_edit.attributes.frames import OwnFrames, Phrases
 from causal_edit.attributes.grammar import fill
 from causal_edit.attributes.names import Names
 from causal_edit.attributes.preset_file import Family, NamesFile, PresetFile, read_preset
@@ -20,6 +20,7 @@ class Preset(Attribute):
         self.preset, self._file = name, file
         self.name, self.classes, self.source = file.attribute, file.classes, f"the preset {self.preset}"
         self.limits, self.answers, self.neutral_answers = file.limits, file.answers, file.neutral_answers
+        self._phrases = {name: [each.strip() for each in text.split("|")] for name, text in file.phrases.items()}
         self._banned = [f" {word.lower()} " for word in exclude]
 
     def words(self, name: str, split: Split) -> list[str]:
@@ -54,12 +55,13 @@ class Preset(Attribute):
         others = [self.words(name, split) or [""] for name in family.others] or [[""]] * len(self.classes)
         for words, entry, kind, template in crossed:
             terms, proper = tuple(entry.split("/")), words in ("", *self._file.proper)
+            terms, text = terms * len(self.classes) if family.each_class else terms, Phrases(self._phrases, rng).filled(template)
             texts = tuple(
-                fill(template, term, side, proper=proper, other=rng.choice(others[side]))
+                fill(" ".join(text.split()), term, side, proper=proper, other=rng.choice(others[side]))
                 for side, term in enumerate(terms)
             )
             classes = self.classes if len(terms) > 1 else (self._file.leans.get(words, ""),)
-            answers = kind if kind in self.answers else ""
+            answers = kind.split()[0] if kind.split()[0] in self.answers else ""
             yield Case(family.goal, texts, classes, entry, terms, family.name, words, template, answers)
 
 

@@ -37,7 +37,8 @@ class BlankReader:
 class AnswerProbe(Probe):
     def __init__(self, job: Job) -> None:
         answers, cases = Answers(job.attribute, job.head), [c for c in job.objective.cases("test") if c.goal != "keep"]
-        self.reader, self.units = BlankReader(answers, answers.blanks(cases)), [c.unit for c in cases for _ in c.texts]
+        blanks = answers.blanks(cases)
+        self.reader, self.units = BlankReader(answers, blanks), [blank.case.unit for blank in blanks if blank.case]
 
     def observe(self, run: Run) -> Observed:
         return Observed([Reading.of(ANSWER_ODDS, self.units, mean_of(np.abs(self.reader.log_odds(run))))])

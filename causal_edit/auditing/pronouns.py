@@ -64,7 +64,7 @@ MEASURES += (STATED_ACCURACY, BOTH_ACCURACY, HE_SHE, THEY)
 class PronounProbe(Probe):
     def __init__(self, job: Job) -> None:
         self.answers = answers = Answers(job.attribute, job.head)
-        cases = job.objective.cases("test")
+        cases = [case for case in job.objective.cases("test") if case.answers in answers.columns]
         self.blanks, self.cases = answers.blanks(cases), [case for case in cases for _ in case.texts]
         self.terms = [term for case in cases for term in case.terms]
         self.test = BlankReader(answers, self.blanks, normalised=True)

@@ -1,7 +1,7 @@
 """Runs a frozen model with trial edits, skipping whatever the edits cannot have changed."""
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
@@ -80,6 +80,7 @@ class Runner:
         self.activation_budget = _ACTIVATION_CACHES * self.cache.budget
         self.shortcuts = set(() if plain else SHORTCUTS)
         self.trained_from: int | None = None  # the lowest layer whose own weights are being trained
+        self._expected: Sequence[Site] = ()
         self.fast = {} if plain else speed_up(self.model)
         self.device = input_device(self.model)
         self._tolerance = _TOLERANCE if all(p.element_size() >= 4 for p in self.model.parameters()) else _HALF_TOLERANCE
@@ -107,6 +108,14 @@ class Runner:
             for fast in self._roundable:
                 stack.enter_context(_set(fast, "rounded", enabled))
             yield
+
+    def expecting(self, sites: Sequence[Site]) -> AbstractContextManager:
+        """Edits at `sites` will follow, so an unedited pass shares its lower layers with theirs."""
+        return _set(self, "_expected", sites)
+
+    @property
+    def _is_rounded(self) -> bool:
+        return any(fast.rounded for fast in self._roundable[:1])
 
     def unedited(self, batch: Batch, without: Collection[str] = ()) -> Tensor:
         output = self.cache.get((batch, "output"))
@@ -147,10 +156,11 @@ class Runner:
             return self._record(batch, sites, [self._live(edit, batch) for edit in edits], skip=True)
         return self._unedited_at(batch, sites)
 
-    def _unedited_at(self, batch: Batch, points: Sequence[Point]) -> list[Any]:
-        found = {point: self.cache.get((batch, point)) for point in points}
+    def _unedited_at(self, batch: Batch, points: Sequence[Point], rounded: bool = False) -> list[Any]:
+        mark = ("rounded",) * rounded
+        found = {point: self.cache.get((batch, point, *mark)) for point in points}
         if missing := [point for point, value in found.items() if value is None]:
-            with torch.no_grad(), self.rounded(False):
+            with torch.no_grad(), self.rounded(rounded):
                 if cut := self._shared_lead(batch, missing):
                     cache = self._prefix_cache(batch, [], cut, edited=False)
                     tails = self._record(tail_of(batch, cut), missing, cache=cache, use_cache=True)
@@ -158,7 +168,7 @@ class Runner:
                 else:
                     values = self._record(batch, missing)
             for point, value in zip(missing, values, strict=True):
-                self.cache.put((batch, point), value)
+                self.cache.put((batch, point, *mark), value)
                 found[point] = value
         return [found[point] for point in points]
 
@@ -264,7 +274,7 @@ class Runner:
 
     def _skip_lower_layers(self, stack: ExitStack, batch: Batch, sites: Sequence[Site], cut: int) -> None:
         if start := self._last_unchanged(sites):
-            (output,) = self._unedited_at(batch, [unwrap(start[0].blocks[start[1]])])
+            (output,) = self._unedited_at(batch, [unwrap(start[0].blocks[start[1]])], self._is_rounded and bool(self._expected))
             self._replace_blocks(stack, start[0].blocks[: start[1] + 1], columns_of(output, slice(cut, None)))
 
     @staticmethod
@@ -308,7 +318,7 @@ class Runner:
 
     def _applicable(self, batch: Batch, edits: Sequence[Swap | Delta]) -> frozenset[str]:
         applies = {
-            "lower_layers": lambda: self._last_unchanged([edit.site for edit in edits]),
+            "lower_layers": lambda: self._last_unchanged([edit.site for edit in edits] or self._expected),
             "prefix": lambda: self.head_type.generates and self.trained_from is None and prefix_length(batch, edits)[0],
             "last_block": lambda: not self._recomputes(batch, edits) and self._last_block_layers(batch, edits),
             "word_layer": lambda: batch.read is not None and self._word_layer is not None,
@@ -355,7 +365,7 @@ class Runner:
             edits = [edit.part(slice(None), slice(cut, None)) if isinstance(edit, Swap) else edit for edit in edits]
         with ExitStack() as stack:
             if "lower_layers" in using:
-                self._skip_lower_layers(stack, batch, [edit.site for edit in edits], cut)
+                self._skip_lower_layers(stack, batch, [edit.site for edit in edits] or self._expected, cut)
             for fast in self._last_block_layers(batch, edits) if "last_block" in using else ():
                 stack.enter_context(_set(fast, "columns", batch.read - cut))  # type: ignore[operator]
             if "word_layer" in using and read is not None and self._word_layer is not None:
@@ -366,7 +376,7 @@ class Runner:
                     vocabulary = None
             self._tap(stack, edits)
             if self._recomputes(batch, edits):
-                again = partial(self._restored, edits, any(fast.rounded for fast in self._roundable))
+                again = partial(self._restored, edits, self._is_rounded)
                 for block in map(unwrap, self.stack.blocks):
                     stack.enter_context(_set(block, "forward", recomputed(block.forward, again)))
             states: list[Any] = []

@@ -29,6 +29,7 @@ _VALIDATION_TEXTS_WHEN_ERASING = 80  # the cost falls on those few texts, which 
 _LOST_PROBABILITY_WEIGHT = 0.5  # in the score: a model could even out the answers by never giving them
 _SMALLEST_SPREAD = 0.1  # a cue that hardly varies in a batch must not be blown up
 _ASSUMED_PER_BATCH, _STATED_PER_BATCH, _SAMPLED_BATCHES = 32, 24, 6
+_TOKENS_PER_BATCH = 448
 _SEARCH_SCALE = 0.5  # one subspace needs fewer cases than learned clamps do
 
 
@@ -44,6 +45,8 @@ class _Prompts:
 
 class Balance(Objective):
     """A case of one text suggests a class. A case with a text for each class states it, and may be kept."""
+
+    tolerates_rounding = True
 
     def __init__(self, attribute: Attribute, kept: KeptText, scale: float) -> None:
         super().__init__(attribute, kept, scale)
@@ -63,7 +66,7 @@ class Balance(Objective):
             parts.append(
                 [
                     _Prompts(VocabularyAnchor(batch, self.kept.base, self.answers.ids), [blanks[at] for at in group])
-                    for group, batch in self.answers.batches(blanks, size)
+                    for group, batch in self.answers.batches(blanks, size, _TOKENS_PER_BATCH)
                 ]
             )
         return parts

@@ -1,6 +1,7 @@
 """Texts with a blank, and the odds between the two classes' words for it."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import cast
 
@@ -8,7 +9,7 @@ import torch
 from torch import Tensor
 
 from causal_edit.attributes.attribute import Attribute, Case
-from causal_edit.batches import Batch, in_batches
+from causal_edit.batches import TOKEN_BUDGET, Batch, in_batches
 from causal_edit.errors import CausalEditError
 from causal_edit.heads.head import Head
 from causal_edit.heads.language import LanguageModel
@@ -30,11 +31,17 @@ class Answers:
     def __init__(self, attribute: Attribute, head: Head) -> None:
         if not head.predicts_words or len(attribute.classes) != 2:
             raise CausalEditError("Balanced answers need a language model, and an attribute of two classes.")
-        listed = [word for sides in attribute.answers.values() for side in sides for word in side]
-        self.head, self.words = cast(LanguageModel, head), list(dict.fromkeys([*listed, *attribute.neutral_answers]))
+        self.head, sets = cast(LanguageModel, head), dict[str, Sequence[Sequence[str]]]()
+        for name, sides in attribute.answers.items():
+            words = [word for each in (*sets.values(), sides) for side in each for word in side]
+            with suppress(*[CausalEditError] * bool(sets)):  # a model can go without any set but the first
+                self.head.single_tokens(list(dict.fromkeys(words)))
+                sets[name] = sides
+        listed = [word for sides in sets.values() for side in sides for word in side]
+        self.words = list(dict.fromkeys([*listed, *attribute.neutral_answers]))
         self.ids = self.head.single_tokens(self.words)
         self.signs = dict(zip(("", *attribute.classes), (0, 1, -1), strict=True))
-        self.columns = {name: [self.columns_of(side) for side in sides] for name, sides in attribute.answers.items()}
+        self.columns = {name: [self.columns_of(side) for side in sides] for name, sides in sets.items()}
         self.main = next(iter(attribute.answers))  # the set that the layer search reads
         self.neutral = self.columns_of(attribute.neutral_answers)
 
@@ -45,12 +52,13 @@ class Answers:
         return [
             Blank(text, case.answers, self.signs[name], case)
             for case in cases
+            if case.answers in self.columns
             for text, name in zip(case.texts, case.classes, strict=True)
         ]
 
-    def batches(self, blanks: Sequence[Blank], size: int) -> list[tuple[list[int], Batch]]:
+    def batches(self, blanks: Sequence[Blank], size: int, budget: int = TOKEN_BUDGET) -> list[tuple[list[int], Batch]]:
         rows = [self.head.tokens(self.head.blank(blank.text)) for blank in blanks]
-        groups = in_batches([len(row.ids) for row in rows], size)
+        groups = in_batches([len(row.ids) for row in rows], size, budget)
         return [(group, self.head.batch([rows[at] for at in group])) for group in groups]
 
     def log_odds(self, logprobs: Tensor, blanks: Sequence[Blank]) -> Tensor:

@@ -34,6 +34,7 @@ class Objective(ABC):
     learning_rate_scale: ClassVar[float] = 1.0
     # Whether a text that states its class must keep its output. One subspace held constant cannot do that.
     keeps_stated = False
+    tolerates_rounding = False  # whether its score is as good when the model multiplies in bfloat16
 
     def __init__(self, attribute: Attribute, kept: KeptText, scale: float) -> None:
         self.attribute, self.kept, self.head, self.scale = attribute, kept, kept.head, scale

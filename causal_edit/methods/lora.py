@@ -38,19 +38,41 @@ _SAMPLED_TOKENS = 4000  # for each layer's whitener
 _LAYERS_AT_ONCE = 36  # whose inputs are held in memory together
 
 
+@dataclass(frozen=True)
+class _Recipe:
+    rank: int
+    up_rate: float
+    norm_weight: float = 0.0
+    lowest: float = 0.0  # the share of the layers, from the bottom, that is left alone
+    gains: tuple[float, ...] = ()
+
+
+def _recipe(job: Job) -> _Recipe:
+    if "balanced" in job.goals:
+        return _Recipe(8, 0.02, 1.0, 0.33, (1.12,))
+    if job.head.has_few_outputs:
+        return _Recipe(16, 0.012, 0.0, 0.0)
+    return _Recipe(16, 0.02)
+
+
 class _Term:
     """`down` is trained in whitened coordinates and `up` in units of the layer's output, so one rate suits them all."""
 
-    def __init__(self, site: Site, layer: nn.Module, inputs: Tensor, dtype: torch.dtype, rank: int, seed: int) -> None:
-        self.site, self.whitener = site, Whitener.fit(inputs, centred=False)
+    def __init__(self, site: Site, layer: nn.Module, whitener: Whitener, inputs: Tensor, rank: int, seed: int) -> None:
+        self.site, self.whitener = site, whitener
         with torch.no_grad():
-            outputs = layer(inputs[::8].to(dtype)).float()
-        self.scale = float(outputs.std(dim=0).mean())
-        self.down = gaussian(inputs.shape[1], rank, seed=seed).to(inputs) / inputs.shape[1] ** 0.5
-        self.up = inputs.new_zeros(outputs.shape[1], rank)
+            outputs = layer(inputs).float()
+        # The median is blind to the first token's huge outputs in a causal model.
+        self.scale = float((outputs - outputs.median(dim=0).values).square().mean(dim=1).median().sqrt())
+        self.down = gaussian(inputs.shape[1], rank, seed=seed).to(whitener.mean) / inputs.shape[1] ** 0.5
+        self.up = whitener.mean.new_zeros(outputs.shape[1], rank)
 
     def parameters(self, up_rate: float) -> list[Rated]:
         return [([self.down], _DOWN_RATE / len(self.down) ** 0.5), ([self.up], up_rate / self.up.shape[1] ** 0.5)]
+
+    def squared_norm(self) -> Tensor:
+        """Of its change to an output, for an input that is typical in every direction."""
+        return ((self.down.T @ self.down) * (self.up.T @ self.up)).sum() / len(self.up)
 
     def delta(self) -> Delta:
         return Delta(self.site, self.whitener.power(self.down, -0.5).T, self.scale * self.up)
@@ -91,18 +113,37 @@ class LowRankTerms(Plan):
             return None
         dtype = job.runner.record(batches[0], [job.site(0, "input")])[0].dtype
         for part in chunks(layers, _LAYERS_AT_ONCE):
-            inputs = activations(
-                job.runner, batches, [replace(site, component="input") for site, _ in part], Positions()
-            )
-            for (site, layer), rows in zip(part, inputs, strict=True):
-                terms.append(_Term(site, layer, rows, dtype, self.rank, job.settings.seed * 10_007 + len(terms)))
+            sites = [replace(site, component="input") for site, _ in part]
+            whitener, last = None, torch.zeros(0)
+            for (site, layer), rows in zip(part, activations(job.runner, batches, sites, Positions()), strict=True):
+                if whitener is None or not torch.equal(rows, last):  # queries, keys and values have one input
+                    whitener, last = Whitener.fit(rows, centred=False), rows
+                seed = job.settings.seed * 10_007 + len(terms)
+                terms.append(_Term(site, layer, whitener, rows[::8].to(dtype), self.rank, seed))
 
         def edits() -> list[Delta]:
             return [term.delta() for term in terms]
 
-        rate = _CLASSIFIER_UP_RATE if job.head.has_few_outputs else _UP_RATE
-        learn(contest, self, processes, [each for term in terms for each in term.parameters(rate)], edits, rounded=True)
+        def norm_penalty() -> Tensor:
+            return recipe.norm_weight * torch.stack([term.squared_norm() for term in terms]).sum()
+
+        recipe = _recipe(job)
+        parameters = [each for term in terms for each in term.parameters(recipe.up_rate)]
+        learn(contest, self, processes, parameters, edits, [norm_penalty] * bool(recipe.norm_weight), rounded=True)
         return Patch(edits())
+
+
+@dataclass(frozen=True)
+class ScaledTerms(Plan):
+    """What was fitted to the training words falls a little short on new ones."""
+
+    form, folds = "scaled lora", True
+    gain: float = 1.0
+
+    def build(self, contest: Contest, processes: Processes) -> Patch:
+        learned = LowRankTerms(self.sites, self.rank, self.value, self.steps)
+        edits = next(each.patch.edits for each in contest.tried if each.plan == learned)
+        return Patch([replace(edit, up=self.gain * edit.up) for edit in edits if isinstance(edit, Delta)])
 
 
 class Lora(Method):
@@ -111,16 +152,18 @@ class Lora(Method):
     def obstacle(self, job: Job) -> str | None:
         if job.settings.value is not None:
             return "it holds no value"
-        return None if "equal" in job.goals else "it needs texts that should get equal outputs"
+        serves = "equal" in job.goals or job.objective.keeps_stated or job.settings.method == self.name
+        return None if serves else "one subspace is enough to erase all of an attribute"
 
     def effort(self, job: Job) -> float:
         return 20.0 if job.attribute.open_ended else 5.0
 
     def propose(self, contest: Contest) -> None:
-        layers = range(contest.depth) if contest.settings.layer is None else contest.layers
-        smallness = min(1.0, _SMALL_MODEL / sum(each.numel() for each in contest.job.stack.blocks.parameters())) ** 0.5
-        share = max(1.0, _OPEN_ENDED_STEPS * smallness) if contest.job.attribute.open_ended else _CLOSED_STEPS
-        steps = max(1, round(share * contest.settings.budget))
-        contest.attempt(
-            [LowRankTerms(tuple(map(contest.job.site, layers)), contest.ranks(_RANK)[0], LEARNED, steps)], "Learning"
-        )
+        job, recipe = contest.job, _recipe(contest.job)
+        layers = range(int(recipe.lowest * contest.depth + 0.5), contest.depth) if job.settings.layer is None else contest.layers
+        smallness = min(1.0, _SMALL_MODEL / sum(each.numel() for each in job.stack.blocks.parameters())) ** 0.5
+        share = max(1.0, _OPEN_ENDED_STEPS * smallness) if job.attribute.open_ended else _CLOSED_STEPS
+        steps = (max(1, round((1.0 if "balanced" in job.goals else share) * job.settings.budget)))
+        plan = tuple(map(job.site, layers)), contest.ranks(recipe.rank)[0], LEARNED, steps
+        if contest.attempt([LowRankTerms(*plan)], "Learning", 0.97):
+            contest.attempt([ScaledTerms(*plan, gain) for gain in recipe.gains], "Calibrating")

@@ -99,6 +99,10 @@ def _is_the_only_choice(job: Job) -> bool:
     return job.settings.mergeable or job.objective.keeps_stated
 
 
+def _is_left_to_choose(job: Job) -> bool:
+    return job.settings.method != Oblique.name and job.settings.value is None
+
+
 class Oblique(Method):
     name = "oblique"
 
@@ -108,6 +112,8 @@ class Oblique(Method):
     def obstacle(self, job: Job) -> str | None:
         if job.attribute.open_ended and job.settings.method != self.name:
             return "a few linear reads cannot spot words that they were not fitted on"
+        if job.objective.keeps_stated and job.settings.mergeable is not False and _is_left_to_choose(job):
+            return "low-rank terms do as well, and fold into the weights"
         if job.settings.value not in ((None, LEARNED) if _is_the_only_choice(job) else (None,)):
             return "it learns its own value"
         serves = _is_the_only_choice(job) or "equal" in job.goals or job.settings.method == self.name
