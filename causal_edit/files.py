@@ -30,6 +30,7 @@ def start_of(file: Path) -> bytes:
 
 # Here and not in patches/, so that the command line can check a path before it imports torch.
 PATCH = OutputKind("patch", lambda file: start_of(file).startswith(b'{"__metadata__":{"causal_edit":', 8))
+GGUF = OutputKind("export", lambda file: (start := start_of(file)).startswith(b"GGUF") and b"causal_edit." in start)
 
 
 def is_path(value: object) -> bool:
@@ -135,7 +136,7 @@ def new_folder(path: PathLike) -> Iterator[Path]:
             draft.mkdir()
             _keep_permissions(target, draft)
             yield draft
-            for file in draft.iterdir():
+            for file in draft.rglob("*"):
                 if file.is_file():  # safetensors writes mode 0600 whatever the umask
                     file.chmod(draft.stat().st_mode & 0o666)
             if target.exists():

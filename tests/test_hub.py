@@ -12,6 +12,7 @@ from mutations import every_kind_of_field
 from tiny import build, close, random_clamp, token_ids
 
 from causal_edit import CausalEditError, Patch, Site, load, merge, patch
+from causal_edit.cli.commands import app
 from causal_edit.patches.card import model_card
 from causal_edit.patches.hub import download_if_present
 from causal_edit.patches.manifest import Base
@@ -196,6 +197,40 @@ def test_a_repository_as_the_first_release_wrote_it_loads_whole(hub, client, tmp
     client(CLAMPS[0].push_to_hub, "me/first", token=TOKEN)
     hub.commit("me/first", "main", {file.name: file.read_bytes() for file in tmp_path.iterdir()})
     assert client(logits_by_every_entry_point, "me/first", 0) == ([True] * 4, 2)
+
+
+def run(*arguments):
+    """The command line, in the client's process."""
+    app([*map(str, arguments)], standalone_mode=False)
+
+
+def test_a_merged_model_and_adapters_are_pushed_with_a_card_and_replace_one_another(hub, client, tmp_path):
+    base, found = build("gpt2"), replace(CLAMPS[1], audit=FIRST.audit, limits=FIRST.limits)
+    base.save_pretrained(tmp_path / "base", max_shard_size="10KB")
+    (tmp_path / "base" / "README.md").write_text("---\nlicense: mit\n---\n")
+    replace(found, base=Base(id="owner/model")).save(tmp_path / "p")
+    for command, name, library, expected in (
+        (["merge"], "merged", "transformers", {"config.json", "model.safetensors.index.json"}),
+        (["export", "--format", "gguf"], "a.gguf", "gguf", {"a.gguf", "a.control.gguf"}),
+        (["export"], "adapter", "peft", {"adapter_config.json", "adapter_model.safetensors"}),
+    ):
+        client(run, *command, tmp_path / "base", tmp_path / "p", "-o", tmp_path / name, "--no-check")
+        client(run, "push", tmp_path / name, "me/shipped", "--token", TOKEN)
+        held, card = set(hub.files("me/shipped")), hub.files("me/shipped")["README.md"].decode()
+        assert expected <= held and (name == "merged" or held - expected == {"README.md", "causal_edit_export.json"})
+        for line in ("base_model: owner/model", f"library_name: {library}", "license: mit", "| Gap | 2 |", "A limit."):
+            assert line in card
+        assert str(tmp_path) not in card and "THIS_FOLDER" not in card
+    client(push, "me/someones", 0)
+    before = hub.files("me/someones")
+    for source, repo, cause in (
+        ("merged", "me/someones", "would be lost"),
+        ("p", "me/shipped", "card would be lost"),
+        ("base", "me/new", "no record of a patch"),
+    ):
+        with pytest.raises(CausalEditError, match=cause):
+            client(run, "push", tmp_path / source, repo, "--token", TOKEN)
+    assert hub.files("me/someones") == before and "me/new" not in hub.repos
 
 
 def test_text_from_a_manifest_stays_text_in_the_card():

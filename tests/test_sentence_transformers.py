@@ -50,13 +50,16 @@ def test_its_own_paths_work_too(base):
 
 
 def test_a_merged_one_saves_and_a_patched_one_refuses_before_writing(base, tmp_path):
-    model = patch(base, Patch([DELTA]))
-    for save in (model.save, model.save_pretrained):
+    model, by_hand = patch(base, Patch([DELTA])), copy.deepcopy(base)
+    by_hand[0].model = patch(by_hand[0].model, Patch([DELTA]))
+    for save in (model.save, model.save_pretrained, copy.deepcopy(model).save, by_hand.save):
         with pytest.raises(CausalEditError, match="would drop the patch"):
             save(str(tmp_path / "patched"))
     assert not any(tmp_path.iterdir())
     merge(base, Patch([DELTA])).save(str(tmp_path), create_model_card=False)
     assert close(scores(type(base)(str(tmp_path), device="cpu", local_files_only=True)), scores(model))
+    by_hand[0].model = merge(base[0].model, Patch([DELTA]))
+    by_hand.save(str(tmp_path / "by hand"), create_model_card=False)
 
 
 def test_an_assignment_that_would_do_nothing_is_refused(base):

@@ -1,74 +1,116 @@
 """The commands that take a patch to other engines and other people: merge, export and push."""
 
+import signal
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option, Typer
 
 from causal_edit.cli import options as o
 from causal_edit.cli.help import with_examples
-from causal_edit.errors import printable
-from causal_edit.files import check_writable, new_folder
+from causal_edit.errors import CausalEditError, printable, require_choice
+from causal_edit.files import GGUF, check_writable, start_of, user_path
+
+if TYPE_CHECKING:
+    from causal_edit.export.shipment import Shipment
 
 Patches = Annotated[list[str], Argument(metavar="PATCH...", help="Patch files or Hub references.")]
-OnePatch = Annotated[str, Argument(metavar="PATCH", help="A patch file or a Hub reference.")]
+Check = Annotated[bool, Option("--check/--no-check", help="Run the result, and compare it with the hooked model.")]
+
+
+@contextmanager
+def _shipping(model: str, patches: list[str], output: Path, check: bool) -> Iterator["Shipment"]:
+    from causal_edit.export.shipment import Shipment
+
+    shipment = Shipment(model, patches, output, check)
+    o.quiet_loading()
+    # As an exception, a request to stop removes the draft, which may be as large as the model.
+    handler = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        yield shipment
+    finally:
+        signal.signal(signal.SIGTERM, handler)
+    wrote = f"Wrote {output}. It needs nothing from causal-edit."
+    print("\n".join(map(printable, [wrote, *shipment.findings, *shipment.notes])))
 
 
 def merge(
     model: o.Model,
     patches: Patches,
     output: Annotated[Path, Option("--output", "-o", help="A new folder for the checkpoint.")],
+    dtype: Annotated[str | None, Option(help="float32, bfloat16 or float16. Default: as the model is stored.")] = None,
+    check: Check = True,
 ) -> None:
     """Fold patches into an ordinary checkpoint, for engines that run no hooks."""
     check_writable(output, folder=True)
-    from causal_edit.export import merging
-    from causal_edit.heads.loading import load_for_head, sentence_transformers_class
-    from causal_edit.runtime import applying, loading
+    if dtype is not None:
+        require_choice("dtype", dtype, ("float32", "bfloat16", "float16"))
+    with _shipping(model, patches, output, check) as shipment:
+        from causal_edit.export.merged_folder import write_merged
 
-    loaded = applying.as_patches(patches)
-    o.quiet_loading()
-    if sentence_transformers_class(model):  # its folder also holds the pooling, the prompts and the length
-        base, extras = load_for_head(model)[0], []
-    else:
-        base = loading.load_model(model)
-        # A model of images needs its processor, which holds the tokenizer if there is one.
-        images = hasattr(base.config, "vision_config") or base.main_input_name == "pixel_values"
-        extras = [loading.load_processor(model) if images else loading.load_tokenizer(model)]
-    with new_folder(output) as folder:
-        for part in (merging.merge(base, loaded), *extras):
-            part.save_pretrained(str(folder))
-    print(f"Wrote {printable(output)}. It loads as the model did, and needs nothing from causal-edit.")
+        write_merged(shipment, dtype)
+
+
+def export(
+    model: o.Model,
+    patch: Patches,
+    output: Annotated[Path, Option("--output", "-o", help="A new folder. For gguf, a .gguf file will do too.")],
+    format: Annotated[
+        str, Option(help="peft or gguf: an adapter, for PEFT and vLLM or for llama.cpp. onnx: the whole model.")
+    ] = "peft",
+    base_gguf: Annotated[Path | None, Option(help="The base model as GGUF, to check a gguf adapter on.")] = None,
+    check: Check = True,
+) -> None:
+    """Write a patch as an adapter, or the patched model as an ONNX graph."""
+    require_choice("format", format, ("peft", "onnx", "gguf"))
+    check_writable(output, GGUF, folder=format != "gguf" or output.suffix != ".gguf")
+    if base_gguf is not None:
+        o.require_separate([output], [base_gguf])
+        if format != "gguf":
+            raise CausalEditError("--base-gguf is for checking a GGUF adapter. Add --format gguf, or leave it out.")
+        if not (base_gguf := user_path(base_gguf)).is_file() or not start_of(base_gguf).startswith(b"GGUF"):
+            raise CausalEditError(f"{base_gguf} is not a GGUF file. Give what convert_hf_to_gguf.py made of the model.")
+    with _shipping(model, patch, output, check) as shipment:
+        from causal_edit.export import adapters, gguf_adapter, onnx_graph
+
+        if format == "gguf":
+            gguf_adapter.write_gguf(shipment, base_gguf)
+        elif format == "onnx":
+            onnx_graph.write_onnx(shipment)
+        else:
+            adapters.write_adapter(shipment)
+        if output.suffix in {".gguf", ".onnx"} and user_path(output).is_dir():
+            shipment.notes.append(f"{output} is a folder, in the format {format}. --format chooses another.")
 
 
 def push(
-    patch: OnePatch,
+    patch: Annotated[str, Argument(metavar="SOURCE", help="A patch, or what `merge` or `export` wrote.")],
     repo: Annotated[str, Argument(help="owner/name on the Hub. It is created if it is new.")],
     private: Annotated[bool | None, Option("--private/--public", help="For a new repository.")] = None,
     revision: Annotated[str | None, Option(help="The branch to commit to.")] = None,
     token: Annotated[str | None, Option(help="Default: HF_TOKEN, or the one from `hf auth login`.")] = None,
 ) -> None:
-    """Publish a patch and its model card in one commit."""
+    """Publish a patch, a merged model or an export, with its model card, in one commit."""
+    from causal_edit.export.publishing import is_model_or_adapter, push_export
     from causal_edit.patches.record import Patch
 
-    print(printable(Patch.load(patch, token=token).push_to_hub(repo, private=private, revision=revision, token=token)))
-
-
-def export(
-    model: o.Model,
-    patch: OnePatch,
-    output: Annotated[Path, Option("--output", "-o", help="A new folder for the adapter.")],
-) -> None:
-    """Write a patch's low-rank edits as a PEFT LoRA adapter."""
-    check_writable(output, folder=True)
-    from causal_edit.export.adapters import export_adapter
-    from causal_edit.patches.record import Patch
-
-    found = Patch.load(patch)
-    export_adapter(o.open_model(model, "cpu", "float32"), found, output)
-    print(f"Wrote {printable(output)}. It loads with peft.PeftModel.from_pretrained.")
+    if is_model_or_adapter(user_path(patch)):
+        url = push_export(user_path(patch), repo, private=private, revision=revision, token=token)
+    else:
+        url = Patch.load(patch, token=token).push_to_hub(repo, private=private, revision=revision, token=token)
+    print(printable(url))
 
 
 def register(app: Typer) -> None:
     app.command(**with_examples("merge MODEL names.safetensors -o merged"))(merge)
-    app.command(**with_examples("push names.safetensors owner/name --private"))(push)
-    app.command(**with_examples("export MODEL names.safetensors -o adapter"))(export)
+    app.command(
+        **with_examples(
+            "export MODEL names.safetensors -o adapter",
+            "export MODEL names.safetensors --format onnx -o names-onnx",
+            "export MODEL pronouns.safetensors --format gguf -o pronouns.gguf --base-gguf model.gguf",
+        )
+    )(export)
+    app.command(**with_examples("push names.safetensors owner/name --private", "push merged owner/name"))(push)

@@ -2,52 +2,143 @@
 
 import json
 import warnings
-from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
 
 import safetensors.torch
-import torch
-import torch.nn.functional as F
 from torch import nn
 
-from causal_edit.edits import Delta
+from causal_edit.edits import Delta, Edit
 from causal_edit.errors import CausalEditError, CausalEditWarning
+from causal_edit.export.checking import (
+    Check,
+    NotRunError,
+    in_float32,
+    plain_and_hooked,
+    results_of,
+    running_in,
+    trying_the_base,
+)
+from causal_edit.export.folding import is_transposed, module_paths, placed_edits, term_obstacle, terms_of
+from causal_edit.export.provenance import base_id, describe
+from causal_edit.export.refusals import Commands, install_command, is_installed
+from causal_edit.export.samples import sample_batches
+from causal_edit.export.shipment import Shipment
 from causal_edit.files import PathLike, new_folder
+from causal_edit.patches.card import HERE, Packaging
+from causal_edit.patches.record import Patch
 from causal_edit.runtime.applying import PatchLike, as_patches, checked_view
-from causal_edit.sites import locate, unwrap
+from causal_edit.runtime.views import make_view
+from causal_edit.sites import find_stacks, is_sentence_transformer, unwrap
+
+# The values that vLLM's --max-lora-rank takes, from its default up.
+_VLLM_RANKS = (16, 32, 64, 128, 256, 320, 512)
+
+
+class _Adapter:
+    def __init__(self, base: nn.Module, patches: Sequence[Patch], commands: Commands) -> None:
+        view = checked_view(base, patches)
+        self.model, self.base_id, placed = unwrap(view), base_id(base, patches), placed_edits(view, patches)
+        self.paths, obstacles = module_paths(self.model), dict[Edit, str]()
+        for edit, module in placed:
+            if cause := term_obstacle(edit, module) if module in self.paths else "it is outside the transformers model":
+                obstacles[edit] = cause
+        held = [(edit, module) for edit, module in placed if edit not in obstacles]
+        self.left_out = list(map(str, obstacles))
+        if obstacles:
+            edit, cause = next(iter(obstacles.items()))
+            advice = commands.advice("peft", view, patches)
+            # The first release wrote the deltas of a mixed patch with a warning, and programs may rely on that.
+            if not any(isinstance(each, Delta) for each, _ in held):
+                raise CausalEditError(f"An adapter of low-rank edits cannot hold '{edit}': {cause}. {advice}")
+            warnings.warn(
+                f"The adapter leaves out {len(obstacles)} edit(s) that LoRA cannot hold, such as '{edit}': {cause}. "
+                f"It is not the whole patch. {advice}",
+                CausalEditWarning,
+                stacklevel=3,
+            )
+        self.terms = terms_of(held)
+        self.rank = max(1, *(term.rank for term in self.terms.values()))
+        self.has_bias = any(term.constant.any() for term in self.terms.values())
+        code = f'from peft import PeftModel\n\nmodel = PeftModel.from_pretrained(base, "{HERE}")'
+        if is_sentence_transformer(base):
+            code = f'model.load_adapter("{HERE}")  # on the base, as a {type(base).__name__}'
+        self.packaging = Packaging("as a LoRA adapter from a causal-edit patch", "peft", "adapter", code)
+
+    def write(self, folder: Path) -> None:
+        tensors = {}
+        for layer, term in self.terms.items():
+            key = f"base_model.model.{self.paths[layer]}"
+            tensors[f"{key}.lora_A.weight"], tensors[f"{key}.lora_B.weight"] = term.factors(self.rank)
+            if self.has_bias:
+                tensors[f"{key}.lora_B.bias"] = term.constant.float()
+        config = {
+            "peft_type": "LORA",
+            "base_model_name_or_path": self.base_id,
+            "target_modules": sorted(self.paths[layer] for layer in self.terms),
+            "r": self.rank,
+            "lora_alpha": self.rank,  # PEFT scales by alpha / r
+            "fan_in_fan_out": is_transposed(next(iter(self.terms))),
+            "inference_mode": True,
+            **({"lora_bias": True} if self.has_bias else {}),
+        }
+        (folder / "adapter_config.json").write_text(json.dumps(config, indent=2))
+        safetensors.torch.save_file(tensors, folder / "adapter_model.safetensors", {"format": "pt"})
+
+    def vllm_limits(self) -> list[str]:
+        """Those that this adapter passes."""
+        limits, enough = [], next((rank for rank in _VLLM_RANKS if rank >= self.rank), None)
+        if enough is None:
+            limits.append(f"vLLM will refuse it: its rank is {self.rank}, and vLLM takes {_VLLM_RANKS[-1]} at most.")
+        elif enough != _VLLM_RANKS[0]:
+            limits.append(f"Its rank is {self.rank}, above vLLM's default. Start vLLM with --max-lora-rank {enough}.")
+        if self.has_bias:
+            limits.append("vLLM will refuse it: a clamp's constant is kept as a LoRA bias, which vLLM does not take.")
+        stacks = [stack for stack in find_stacks(self.model) if stack.name != "vision"]
+        inside = {module for stack in stacks for module in stack.blocks.modules()}
+        if outside := [self.paths[layer] for layer in self.terms if layer not in inside]:
+            limits.append(f"vLLM may refuse or skip {outside[0]}, which is outside the language model's blocks.")
+        return limits
 
 
 def export_adapter(base: nn.Module, patch: PatchLike, folder: PathLike) -> None:
-    """Write a new folder that `peft.PeftModel.from_pretrained(base, folder)` loads. Only deltas have a LoRA form."""
-    (found,) = as_patches([patch])
-    model = unwrap(checked_view(base, [found]))
-    paths = {module: path for path, module in model.named_modules()}
-    by_path: dict[str, list[Delta]] = defaultdict(list)
-    for edit in found.edits:
-        if isinstance(edit, Delta):
-            by_path[paths[locate(model, edit.site).module]].append(edit)
-    if not by_path:
-        raise CausalEditError("This patch has no low-rank edits to export. Use patch() or merge().")
-    if others := [str(edit) for edit in found.edits if not isinstance(edit, Delta)]:
-        warnings.warn(
-            f"The adapter leaves out {len(others)} edit(s) that LoRA cannot hold, such as: {others[0]}.",
-            CausalEditWarning,
-            stacklevel=2,
-        )
-    rank = max(sum(len(delta.down) for delta in deltas) for deltas in by_path.values())
-    tensors = {}
-    for path, deltas in by_path.items():
-        down, up = torch.cat([delta.down for delta in deltas]), torch.cat([delta.up for delta in deltas], dim=1)
-        tensors[f"base_model.model.{path}.lora_A.weight"] = F.pad(down, (0, 0, 0, rank - len(down)))
-        tensors[f"base_model.model.{path}.lora_B.weight"] = F.pad(up, (0, rank - len(down)))
-    config = {
-        "peft_type": "LORA",
-        "base_model_name_or_path": found.base.id,
-        "target_modules": sorted(by_path),
-        "r": rank,
-        "lora_alpha": rank,  # PEFT scales by alpha / r
-        "fan_in_fan_out": type(model.get_submodule(next(iter(by_path)))).__name__ == "Conv1D",
-        "inference_mode": True,
-    }
+    """Write a new folder that `peft.PeftModel.from_pretrained(base, folder)` loads.
+
+    It holds deltas, and clamps on every token of a linear layer's input or output. Any other edit is left out with a
+    warning if the patch has a delta, and refused if it has none.
+    """
+    patches = as_patches([patch])
+    adapter = _Adapter(base, patches, Commands())
     with new_folder(folder) as draft:
-        (draft / "adapter_config.json").write_text(json.dumps(config, indent=2))
-        safetensors.torch.save_file(tensors, draft / "adapter_model.safetensors", {"format": "pt"})
+        adapter.write(draft)
+        describe(base, patches, adapter.packaging, adapter.vllm_limits(), adapter.left_out).save(draft)
+
+
+def _check(shipment: Shipment, base: nn.Module, folder: Path, is_whole: bool) -> Check:
+    if not is_installed("peft"):
+        raise NotRunError(f"PEFT is not installed: {install_command('peft')}")
+    from peft import PeftModel
+
+    plain, hooked = plain_and_hooked(base, shipment.patches)
+    with trying_the_base():
+        batches = sample_batches(plain, shipment.original.tokenizer, shipment.patches)[:1]
+        before = results_of(in_float32(plain), batches)
+    with running_in("PEFT"), warnings.catch_warnings(action="ignore"):  # it warns of merges, and none is made here
+        adapted = in_float32(PeftModel.from_pretrained(unwrap(make_view(base)), str(folder), torch_device="cpu"))
+        check = Check.of("PEFT", results_of(adapted, batches), results_of(in_float32(hooked), batches), before)
+    if is_whole:
+        check.require()
+    return check
+
+
+def write_adapter(shipment: Shipment) -> None:
+    base = shipment.original.load()
+    adapter = _Adapter(base, shipment.patches, shipment.commands)
+    with new_folder(shipment.output) as draft:
+        adapter.write(draft)
+        shipment.run_check(lambda: _check(shipment, base, draft, not adapter.left_out))
+        shipment.findings += (limits := adapter.vllm_limits())
+        if any("refuse" in limit for limit in limits):
+            elsewhere = Commands(shipment.model, shipment.references, f"{shipment.output}-merged")
+            shipment.notes.append(f"In place of this adapter: {elsewhere.advice('peft', base, shipment.patches)}")
+        shipment.provenance(base, adapter.packaging, adapter.left_out).save(draft)

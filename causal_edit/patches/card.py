@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, Protocol
 
 from causal_edit.errors import printable
@@ -9,7 +10,20 @@ from causal_edit.patches.hub import is_repo_id
 from causal_edit.patches.manifest import Base, Figure
 
 GENERAL_LIMIT = "A patch changes what was measured, on the base model named here. It does not make a model unbiased."
+HERE = "THIS_FOLDER"  # in an export's card, until a push puts the repository's name in its place
 _MOST_EDITS_LISTED = 12
+
+
+@dataclass(frozen=True)
+class Packaging:
+    """The form in which a patch is published, and the code that opens it."""
+
+    title: str
+    library: str
+    relation: str  # to the base model, in the Hub's words
+    code: str
+    language: str = "python"
+    tags: tuple[str, ...] = ()
 
 
 class Described(Protocol):
@@ -76,28 +90,52 @@ def summary(patch: Described) -> list[str]:
     return [line for title, body in sections.items() if body for line in (title, *(f"  {text}" for text in body))]
 
 
-def model_card(patch: Described, repo_id: str) -> str:
-    from huggingface_hub import ModelCardData
+def _bullets(title: str, lines: Sequence[str]) -> list[str]:
+    return [f"## {title}", "", *(f"- {markdown_text(line)}" for line in lines), ""] if lines else []
 
-    # Only a well-formed id reaches the metadata and the code block, where nothing can be escaped.
-    base_id = patch.base.id if patch.base.id and is_repo_id(patch.base.id) else None
-    data = ModelCardData(base_model=base_id, library_name="causal-edit", tags=["causal-edit", "model-editing"])
-    if base_id:
-        data["base_model_relation"] = "adapter"
 
-    def bullets(title: str, lines: list[str]) -> list[str]:
-        return [f"## {title}", "", *(f"- {markdown_text(line)}" for line in lines), ""] if lines else []
-
+def _patch_sections(patch: Described) -> list[str]:
     figures = [f"| {' | '.join(map(markdown_text, row))} |" for row in _figure_rows(patch)]
     table = ["| Measure | Before | After [95% interval] |", "|---|---|---|", *figures]
+    return [
+        *_bullets("What it does", edit_lines(patch)),
+        *("## Measured on held-out data", "", *(table if figures else ["This patch carries no audit."]), ""),
+        *_bullets("How it was made", _recipe_lines(patch)),
+    ]
+
+
+def _opening(title: str, base: str | None, packaging: Packaging, data: Mapping[str, Any]) -> list[str]:
+    from huggingface_hub import ModelCardData
+
+    # Only a well-formed id reaches the metadata, where nothing can be escaped.
+    known = {"base_model": base, "base_model_relation": packaging.relation} if base and is_repo_id(base) else {}
+    tags = ["causal-edit", "model-editing", *packaging.tags]
+    metadata = ModelCardData(library_name=packaging.library, tags=tags, **{**data, **known}).to_yaml()
+    return ["---", metadata, "---", "", f"# {title}", "", f"```{packaging.language}", packaging.code, "```", ""]
+
+
+def model_card(patch: Described, repo_id: str) -> str:
+    code = f'from causal_edit import patch\n\nmodel = patch(base, "{repo_id}")'
+    title = f"A causal-edit patch for {markdown_text(patch.base.id or 'a PyTorch model')}"
+    opening = _opening(title, patch.base.id, Packaging("", "causal-edit", "adapter", code), {})
+    return "\n".join([*opening, *_patch_sections(patch), *_bullets("Limits", [*patch.limits, GENERAL_LIMIT])])
+
+
+def export_card(
+    patches: Sequence[Described],
+    packaging: Packaging,
+    base: str | None,
+    findings: Sequence[str],
+    limits: Sequence[str],
+    data: Mapping[str, str],
+) -> str:
+    """For a merged model or an export. `findings` are about these files, and `data` is more metadata."""
+    every_limit = dict.fromkeys([*limits, *(limit for each in patches for limit in each.limits), GENERAL_LIMIT])
     return "\n".join(
         [
-            *("---", data.to_yaml(), "---", ""),
-            *(f"# A causal-edit patch for {markdown_text(patch.base.id or 'a PyTorch model')}", ""),
-            *("```python", "from causal_edit import patch", "", f'model = patch(base, "{repo_id}")', "```", ""),
-            *bullets("What it does", edit_lines(patch)),
-            *("## Measured on held-out data", "", *(table if figures else ["This patch carries no audit."]), ""),
-            *bullets("How it was made", _recipe_lines(patch)),
-            *bullets("Limits", [*patch.limits, GENERAL_LIMIT]),
+            *_opening(f"{markdown_text(base or 'A model')}, {packaging.title}", base, packaging, data),
+            *_bullets("These files", [*findings, "The audit below ran the patch in PyTorch, and not these files."]),
+            *(line for each in patches for line in _patch_sections(each)),
+            *_bullets("Limits", list(every_limit)),
         ]
     )

@@ -1,5 +1,6 @@
 """Finding a patch on disk or on the Hugging Face Hub, and publishing one."""
 
+import json
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -9,7 +10,7 @@ from typing import Any
 from causal_edit.errors import CausalEditError, first_line
 from causal_edit.files import PathLike
 from causal_edit.patches.container import decode
-from causal_edit.patches.layout import is_ours
+from causal_edit.patches.layout import EXPORT_FILE, is_ours
 
 _FILE_ENDINGS = (".bin", ".pt", ".pth", ".pkl", ".json")
 
@@ -106,8 +107,13 @@ def download_if_present(repo_id: str, filename: str, *, revision: str | None, to
 
 
 def _refuse_models(repo_id: str, held: Sequence[str]) -> None:
-    if "config.json" in held:
+    if "config.json" in held or EXPORT_FILE in held:
         raise CausalEditError(f"{repo_id} holds a model, whose card would be lost. Choose a new repository.")
+
+
+def _exported_files(repo_id: str, commit: str | None, token: str | bool | None) -> list[str]:
+    record = json.loads(_fetch(repo_id, EXPORT_FILE, revision=commit, token=token).read_bytes())
+    return record.get("files", []) if isinstance(record, dict) else []
 
 
 def publish(
@@ -118,11 +124,13 @@ def publish(
     revision: str | None,
     token: str | bool | None,
     check: Callable[[str, Sequence[str]], None] = _refuse_models,
+    replaces_export: bool = False,
     **commit: Any,
 ) -> Any:
     """Commit `files_for(full repo id)`, first creating the repository and the branch if they are new.
 
-    `check` sees the files that are there. The same commit deletes what is left of an earlier push of ours.
+    `check` sees the files that are there. The same commit deletes what is left of an earlier push of ours. With
+    `replaces_export`, that includes an earlier export's files, which `check` then does not see.
     """
     from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
     from huggingface_hub.errors import RevisionNotFoundError
@@ -142,12 +150,13 @@ def publish(
         if private and not existing.private:
             raise CausalEditError(f"{repo_id} already exists and is public. Make it private, or choose a new name.")
         held = [file.rfilename for file in existing.siblings or ()]
-        check(repo_id, held)
+        earlier = _exported_files(repo_id, existing.sha, token) if replaces_export and EXPORT_FILE in held else []
+        check(repo_id, [name for name in held if name not in earlier])
         files = files_for(repo_id)
         if new_branch is not None:
             api.create_branch(repo_id, branch=new_branch, exist_ok=True)
         operations: list[Any] = [
             *(CommitOperationAdd(name, content) for name, content in files.items()),
-            *(CommitOperationDelete(name) for name in held if is_ours(name) and name not in files),
+            *(CommitOperationDelete(name) for name in held if (is_ours(name) or name in earlier) and name not in files),
         ]
         return api.create_commit(repo_id, operations, revision=revision, **commit)

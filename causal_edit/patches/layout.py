@@ -6,6 +6,7 @@ from causal_edit.patches.manifest import Name, Record
 
 CONFIG = "config.json"
 PATCH_FILE = "causal_edit.safetensors"
+EXPORT_FILE = "causal_edit_export.json"  # in what `merge` and `export` write, which needs no patch file
 VARIANT = "needs_causal_edit"
 SHARD_INDEX = f"{VARIANT}.safetensors.index.json"
 TRAINER_INDEX = "model.safetensors.index.json"  # where Trainer looks for the weights of a checkpoint

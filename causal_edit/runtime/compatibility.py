@@ -83,15 +83,21 @@ def check_base(actual: Base, patch: Patch, *, warn: bool) -> None:
             f"The patch was made for {name}, with {' + '.join(map(str, wanted.layers))} layers, but this model has "
             f"{' + '.join(map(str, actual.layers))}. Load that model, or make a patch for this one."
         )
-    if warn and wanted.fingerprint and actual.fingerprint and wanted.layers == actual.layers:
-        ours, theirs = torch.tensor(actual.fingerprint), torch.tensor(wanted.fingerprint)
-        # bfloat16 keeps 8 bits of each weight.
-        if ours.shape != theirs.shape or not torch.allclose(ours, theirs, rtol=2**-7, atol=1e-6):
-            warnings.warn(
-                f"The patch was made for other weights ({name}), perhaps another fine-tune. Audit it on this model.",
-                CausalEditWarning,
-                stacklevel=4,
-            )
+    if warn and has_other_weights(actual, wanted):
+        warnings.warn(
+            f"The patch was made for other weights ({name}), perhaps another fine-tune. Audit it on this model.",
+            CausalEditWarning,
+            stacklevel=4,
+        )
+
+
+def has_other_weights(actual: Base, wanted: Base) -> bool:
+    """False too if there is no telling."""
+    if not wanted.fingerprint or not actual.fingerprint or wanted.layers != actual.layers:
+        return False
+    ours, theirs = torch.tensor(actual.fingerprint), torch.tensor(wanted.fingerprint)
+    # bfloat16 keeps 8 bits of each weight.
+    return ours.shape != theirs.shape or not torch.allclose(ours, theirs, rtol=2**-7, atol=1e-6)
 
 
 def check_edit(model: nn.Module, edit: Edit) -> Location:

@@ -8,7 +8,7 @@ from torch.nn.modules.module import register_module_module_registration_hook
 from causal_edit.errors import CausalEditError
 from causal_edit.runtime.hooks import Editor
 from causal_edit.runtime.intercepting import Arguments, Interceptor
-from causal_edit.runtime.saving import holds_patch, refuse_saving, refuse_saving_by_head
+from causal_edit.runtime.saving import holds_patch, refuse_saving, refuse_saving_around, refuse_saving_by_head
 from causal_edit.runtime.sharing import in_view, protect
 from causal_edit.sites import is_transformers_model, unwrap
 
@@ -87,6 +87,8 @@ def _on_assignment(parent: nn.Module, name: str, new: nn.Module | None) -> None:
             f"{type(parent).__name__}.{name} is read-only, so assigning to it would leave the model unpatched. "
             "Pass the whole model to patch(), and use what it returns."
         )
+    if old is not None and hasattr(type(parent), "save_in_root") and holds_patch(new):
+        refuse_saving_around(parent)
     if hasattr(type(parent), "save_pretrained") and "save_pretrained" not in vars(parent) and holds_patch(new):
         refuse_saving(parent)
         if is_transformers_model(parent):

@@ -50,19 +50,21 @@ def load_config(name: PathLike, **options: Any) -> Any:
     return _from_pretrained(transformers.AutoConfig, name, "model", **hub_options)
 
 
-def load_model(name: PathLike, **options: Any) -> Any:
-    """The model, with the head that its config names."""
+def model_class(config: Any) -> Any:
     import transformers
 
+    kind = getattr(transformers, (config.architectures or [""])[0], None)
+    return kind if isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel) else transformers.AutoModel
+
+
+def load_model(name: PathLike, **options: Any) -> Any:
+    """The model, with the head that its config names."""
     if "trust_remote_code" in options:
         raise CausalEditError("load() never runs remote code. Load the base yourself and call patch() on it.")
     config = load_config(name, **options)
     if hasattr(config, CONTENTS_KEY) and not options.keys() & {WEIGHTS_KEY, "config"}:
         raise CausalEditError(f"{name} holds a patched model. Open it with causal_edit.load(), or give its base.")
-    kind = getattr(transformers, (config.architectures or [""])[0], None)
-    if not (isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel)):
-        kind = transformers.AutoModel
-    return _from_pretrained(kind, name, "model", **options).eval()
+    return _from_pretrained(model_class(config), name, "model", **options).eval()
 
 
 def load_tokenizer(name: PathLike) -> Any:

@@ -2,11 +2,12 @@
 
 import copy
 import functools
+import gc
 import json
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 from safetensors import SafetensorError, safe_open
 from torch import nn
@@ -32,17 +33,31 @@ def holds_patch(model: nn.Module) -> bool:
     return any(Editor.on(module) or _PATCHES in vars(module) for module in model.modules())
 
 
-def _refuse(kind: str, /, *args: Any, **kwargs: Any) -> NoReturn:
+def _refuse(model: nn.Module, method: str, /, *args: Any, **kwargs: Any) -> Any:
+    if not holds_patch(model):  # the patched part has been taken out again
+        return getattr(type(model), method)(model, *args, **kwargs)
     raise CausalEditError(
-        f"Saving this {kind} would drop the patch. Keep the patch as its own file (Patch.save), or save what merge() "
-        "returns. A transformers model that patch() returned saves whole (with PEFT, after merge_and_unload())."
+        f"Saving this {type(model).__name__} would drop the patch. Save what merge(base, patch) returns, or run "
+        "`causal-edit export MODEL PATCH --format onnx -o FOLDER` if the patch does not fold, or keep the patch as its "
+        "own file. A transformers model that patch() returned saves whole (with PEFT, after merge_and_unload())."
     )
 
 
 def refuse_saving(model: nn.Module) -> None:
     for method in ("save_pretrained", "push_to_hub", "save", _FIRST_STEP):
         if hasattr(type(model), method):
-            vars(model)[method] = functools.partial(_refuse, type(model).__name__)
+            vars(model)[method] = functools.partial(_refuse, model, method)
+
+
+def refuse_saving_around(part: nn.Module) -> None:
+    """For a sentence-transformers module that was given a patched model.
+
+    The object around it writes files before it asks its modules to, and no module knows its owner, hence the search.
+    """
+    for each in gc.get_objects():
+        is_owner = issubclass(type(each), nn.Module) and hasattr(type(each), "transformers_model")
+        if is_owner and "_modules" in vars(each) and part in each.modules():
+            refuse_saving(each)
 
 
 def refuse_saving_by_head(model: Any, prefix: str, keep_vars: bool) -> None:

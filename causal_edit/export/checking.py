@@ -1,0 +1,135 @@
+"""An export's outputs against the hooked model's."""
+
+import inspect
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils import parametrize
+
+from causal_edit.errors import CausalEditError, first_line
+from causal_edit.export.folding import Read
+from causal_edit.export.samples import Inputs
+from causal_edit.patches.record import Patch
+from causal_edit.runtime.applying import apply_patches
+from causal_edit.runtime.views import make_view
+from causal_edit.sites import quantisation, unwrap
+
+_FLOAT32_NOISE = 1e-4  # of the largest output: what another order of the same sums can change
+_SHARE_OF_THE_EFFECT = 0.02
+_TIMES_THE_BASES = 3  # the engine's own error varies from one input to the next
+
+
+class NotRunError(Exception):
+    """The check could not be made, which says nothing against the export."""
+
+
+class _Float32(nn.Module):
+    def __init__(self, read: Callable[[], Tensor] | None) -> None:
+        super().__init__()
+        self.read = read
+
+    def forward(self, held: Tensor) -> Tensor:
+        return (held if self.read is None else self.read()).float()
+
+
+def in_float32(view: nn.Module, read: Read | None = None) -> Any:
+    """Make a private view convert each weight as it is used, so that a large model needs no second copy."""
+    for path, module in list(view.named_modules()):
+        for name, buffer in list(module.named_buffers(recurse=False)):
+            if buffer.is_floating_point():
+                setattr(module, name, buffer.float())
+        for name, weight in list(module.named_parameters(recurse=False)):
+            if not quantisation(weight) and (read is not None or weight.dtype != torch.float32):
+                reader = None if read is None else partial(read, f"{path}.{name}".lstrip("."))
+                parametrize.register_parametrization(module, name, _Float32(reader), unsafe=True)
+    return view
+
+
+def outputs_of(model: Any, inputs: Inputs) -> dict[str, Tensor]:
+    """Every tensor that a transformers model returns, but for its cache and its encoder's states."""
+    takes = inspect.signature(type(unwrap(model)).forward).parameters
+    caches = "use_cache" in takes or hasattr(model.config, "use_cache")
+    found = model(**inputs, **({"use_cache": False} if caches else {}), return_dict=True)
+    return {name: each for name, each in found.items() if isinstance(each, Tensor) and "encoder" not in name}
+
+
+def results(run: Callable[[Inputs], Mapping[str, Tensor]], batches: Sequence[Inputs]) -> Tensor:
+    """All outputs in one row, without those at padding, which mean nothing."""
+    parts = []
+    for batch in batches:
+        mask = None if "decoder_input_ids" in batch else batch.get("attention_mask")
+        with torch.no_grad():
+            for each in run(batch).values():
+                parts.append(each[mask.bool()] if mask is not None and each.shape[:2] == mask.shape else each)
+    return torch.cat([part.flatten().float() for part in parts])
+
+
+def results_of(model: nn.Module, batches: Sequence[Inputs]) -> Tensor:
+    return results(partial(outputs_of, model), batches)
+
+
+def plain_and_hooked(base: nn.Module, patches: Sequence[Patch]) -> tuple[Any, Any]:
+    """Private views of the transformers model in `base`."""
+    return unwrap(make_view(base)), unwrap(apply_patches(base, patches, warn=False))
+
+
+@contextmanager
+def trying_the_base() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # models raise whatever they like at inputs that they do not expect
+        raise NotRunError(f"the base model does not run on the sample inputs ({first_line(error)})") from error
+
+
+@contextmanager
+def running_in(engine: str) -> Iterator[None]:
+    try:
+        yield
+    except (CausalEditError, NotRunError):
+        raise
+    except Exception as error:  # each engine has exceptions of its own
+        raise CausalEditError(
+            f"The export does not run in {engine}, so nothing was written: {first_line(error)}. "
+            "Use patch() in Python, or add --no-check to write it all the same."
+        ) from error
+
+
+def largest_gap(first: Tensor, second: Tensor) -> float:
+    return float(torch.where(first == second, 0, first - second).abs().max())  # some models mask logits with -inf
+
+
+@dataclass(frozen=True)
+class Check:
+    """Largest absolute differences: of the export from the hooked model, and of the hooked model from the base."""
+
+    engine: str
+    difference: float
+    effect: float
+    noise: float  # the difference that this engine would show with no patch at all
+    measured: str = "outputs"
+
+    @classmethod
+    def of(cls, engine: str, found: Tensor, hooked: Tensor, plain: Tensor) -> "Check":
+        noise = _FLOAT32_NOISE * float(hooked.nan_to_num(0, 0, 0).abs().max())
+        return cls(engine, largest_gap(found, hooked), largest_gap(hooked, plain), noise)
+
+    def is_within(self, share_of_the_effect: float = _SHARE_OF_THE_EFFECT) -> bool:
+        return self.difference <= _TIMES_THE_BASES * self.noise + share_of_the_effect * self.effect
+
+    def require(self, share_of_the_effect: float = _SHARE_OF_THE_EFFECT) -> None:
+        if not self.is_within(share_of_the_effect):
+            raise CausalEditError(
+                f"The export is not the patched model, so nothing was written. {self} "
+                "Use patch() in Python, or add --no-check to write it all the same."
+            )
+
+    def __str__(self) -> str:
+        return (
+            f"In {self.engine}, on a few sample inputs, its {self.measured} differ from the hooked model's by at most "
+            f"{self.difference:.2g}. The patch moves them by up to {self.effect:.2g}."
+        )

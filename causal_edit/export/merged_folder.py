@@ -1,0 +1,157 @@
+"""The `merge` command: an ordinary checkpoint, written one shard at a time."""
+
+import json
+import shutil
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+from torch import Tensor, nn
+
+from causal_edit.errors import CausalEditError
+from causal_edit.export.checking import (
+    Check,
+    NotRunError,
+    in_float32,
+    plain_and_hooked,
+    results_of,
+    running_in,
+    trying_the_base,
+)
+from causal_edit.export.checkpoints import INDEX, WEIGHTS, Checkpoint, open_shard
+from causal_edit.export.folding import Read, folded_values, placed_edits, replaced_values
+from causal_edit.export.merging import fold_into, require_foldable
+from causal_edit.export.originals import Original, set_dtype
+from causal_edit.export.rounding import Rounding
+from causal_edit.export.samples import sample_batches
+from causal_edit.export.shipment import Shipment
+from causal_edit.files import new_folder
+from causal_edit.patches.card import HERE, Packaging
+from causal_edit.runtime.applying import checked_view
+from causal_edit.runtime.views import make_view
+from causal_edit.sites import unwrap
+
+Values = Mapping[str, Callable[[], Tensor]]
+_MOST_ROUNDING_IN_OUTPUTS = 0.25  # as a share of the patch's effect on them
+
+
+def _write_shards(source: Checkpoint, values: Values, dtype: str | None, draft: Path) -> Rounding:
+    rounding, names = Rounding(), {place: name for name, place in source.stored.items()}
+
+    def rewritten(name: str | None, old: Tensor) -> Tensor:
+        kind = getattr(torch, dtype) if dtype and name and old.is_floating_point() else old.dtype
+        return rounding.rounded(old, values[name](), kind) if name in values else old.to(kind)
+
+    def write(shard: str) -> None:
+        with open_shard(source.folder / shard) as old:
+            new = {key: rewritten(names.get((shard, key)), old.get_tensor(key)) for key in old.offset_keys()}
+            save_file(new, draft / shard, old.metadata())
+
+    touched = {source.stored[name][0] for name in values}
+    for shard in source.shards:
+        write(shard) if dtype or shard in touched else shutil.copyfile(source.folder / shard, draft / shard)
+    if source.shards != [WEIGHTS]:
+        index = json.loads((source.folder / INDEX).read_bytes())
+        if dtype:
+            index.setdefault("metadata", {})["total_size"] = sum((draft / s).stat().st_size for s in source.shards)
+        (draft / INDEX).write_text(json.dumps(index, indent=2) + "\n")
+    return rounding
+
+
+def _check(shipment: Shipment, base: nn.Module, read: Read | None, open_merged: Callable[[], Any]) -> Check:
+    """All three run in float32, so the difference is that of the stored weights alone."""
+    plain, hooked = plain_and_hooked(base, shipment.patches)
+    replaced = replaced_values(hooked, placed_edits(hooked, shipment.patches)) if read else {}
+    with trying_the_base():
+        batches = sample_batches(plain, shipment.original.tokenizer, shipment.patches)[:1]  # each reads every weight
+        before = results_of(in_float32(plain, read), batches)
+        patched = None if read is None else lambda name: replaced[name] if name in replaced else read(name)
+        after = results_of(in_float32(hooked, patched), batches)
+    with running_in("transformers"):
+        return Check.of("transformers", results_of(open_merged(), batches), after, before)
+
+
+def _finish(shipment: Shipment, base: nn.Module, rounding: Rounding, check: Callable[[], Check], draft: Path) -> None:
+    checks: list[Check] = []
+
+    def judged() -> Check:
+        checks.append(check())
+        if not rounding.is_coarse and not rounding.eats_the_edit:
+            checks[0].require()
+        return checks[0]
+
+    shipment.findings.append(str(rounding))
+    shipment.run_check(judged)
+    if rounding.eats_the_edit or not all(each.is_within(_MOST_ROUNDING_IN_OUTPUTS) for each in checks):
+        rounding.warn("Merge with --dtype float32, or export an adapter, which stays in float32.")
+    library = "sentence_transformers" if (kind := shipment.original.sentence_class) else "transformers"
+    opener = kind or type(base).__name__
+    code = f'from {library} import {opener}\n\nmodel = {opener}{"" if kind else ".from_pretrained"}("{HERE}")'
+    packaging = Packaging("with a causal-edit patch in its weights", library.replace("_", "-"), "finetune", code)
+    shipment.provenance(base, packaging).save(draft)
+
+
+def _merge_shards(shipment: Shipment, source: Checkpoint, values: Values, dtype: str | None) -> None:
+    def open_merged() -> Any:
+        written = Checkpoint(draft)
+        return in_float32(make_view(written.model), written.read)
+
+    def check() -> Check:
+        if not source.whole:
+            raise NotRunError("this model's weights are converted as they load, which takes memory for all of them")
+        return _check(shipment, source.model, source.read, open_merged)
+
+    with new_folder(shipment.output) as draft:
+        shipment.original.copy_settings(draft)
+        if dtype:
+            set_dtype(draft, dtype)
+        _finish(shipment, source.model, _write_shards(source, values, dtype, draft), check, draft)
+
+
+def _merge_whole(shipment: Shipment, dtype: str | None, warn: bool) -> None:
+    base = shipment.original.load(dtype or "auto")
+    merged = checked_view(base, shipment.patches, warn=warn)
+    require_foldable(merged, shipment.patches, shipment.commands)
+    rounding = fold_into(merged, shipment.patches)
+    shipment.notes.append(
+        "The whole model was loaded, since its files do not hold each edited weight once, as it runs."
+    )
+
+    def open_merged() -> Any:
+        return in_float32(unwrap(Original(str(draft)).load()))
+
+    with new_folder(shipment.output) as draft:
+        shipment.original.copy_settings(draft)
+        shipment.original.save_modules(merged, [module for _, module in placed_edits(merged, shipment.patches)], draft)
+        unwrap(merged).save_pretrained(draft)
+        _finish(shipment, base, rounding, lambda: _check(shipment, base, None, open_merged), draft)
+
+
+def _names_sentence_modules(shipment: Shipment) -> bool:
+    """Such paths start with a module's name, as in "2.linear", and only that library's object has them."""
+    sites = [edit.site for each in shipment.patches for edit in each.edits]
+    heads = {(site.path or "").partition(".")[0] for site in sites if site.layer is None}
+    return bool(shipment.original.sentence_class and heads & {"0", *shipment.original.module_folders()})
+
+
+def write_merged(shipment: Shipment, dtype: str | None = None) -> None:
+    """Each tensor keeps its name, its shard and, without `dtype`, its type."""
+    original = shipment.original
+    if _names_sentence_modules(shipment) or not original.has_shards():
+        return _merge_whole(shipment, dtype, warn=True)
+    source = Checkpoint(original.folder)
+    source.model.config._name_or_path = original.name
+    view = checked_view(source.model, shipment.patches)
+    require_foldable(view, shipment.patches, shipment.commands)
+    values = folded_values(view, placed_edits(view, shipment.patches), source.read)
+    absent = values.keys() - source.stored.keys()
+    if getattr(original.config, "quantization_config", None) is not None and (absent or dtype):
+        raise CausalEditError(
+            f"{original.name} is quantised. Run {shipment.commands.line('merge')} with the unquantised model in its "
+            "place, then quantise the result."
+        )
+    if absent or values.keys() & source.tied:
+        return _merge_whole(shipment, dtype, warn=False)
+    _merge_shards(shipment, source, values, dtype)

@@ -1,0 +1,126 @@
+"""The base model's own files. All but the weights are copied as they are, so whatever opened the base opens a copy."""
+
+import json
+import shutil
+from collections.abc import Collection, Sequence
+from contextlib import suppress
+from fnmatch import fnmatch
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from causal_edit.errors import CausalEditError
+from causal_edit.export.checkpoints import INDEX, WEIGHTS, shard_names
+from causal_edit.heads.loading import load_for_head, sentence_transformers_class
+from causal_edit.patches.hub import hub_errors
+from causal_edit.patches.layout import CONFIG, EXPORT_FILE, WEIGHTS_KEY
+from causal_edit.runtime.loading import load_config, load_model, load_tokenizer
+
+_MODULES, _ADAPTER = "modules.json", "adapter_config.json"
+# A list of what to take, and not of what to leave. Many folders also hold the weights as ONNX, OpenVINO or a pickle,
+# which some engines prefer, and those would be the unpatched model.
+_SETTINGS = (
+    *("*config*.json", _MODULES, "chat_template.json", "*.jinja", "additional_chat_templates/*.jinja"),
+    *("tokenizer*.json", "tokenizer.model*", "added_tokens.json", "special_tokens_map.json", "normalizer.json"),
+    *("vocab*.json", "vocab*.txt", "merges.txt", "tekken.json", "*piece*.model", "spm*.model", "*.spm", "*.tiktoken"),
+    *("LICEN[CS]E*", "NOTICE*", "USE_POLICY*"),
+)
+_CARD_KEYS = ("license", "license_name", "license_link", "pipeline_tag")
+
+
+class Original:
+    """A model in a folder or on the Hub."""
+
+    def __init__(self, name: str) -> None:
+        self.name, self.config = name, load_config(name)
+        self.sentence_class = sentence_transformers_class(name)
+
+    def _fetch(self, patterns: Sequence[str]) -> Path:
+        from huggingface_hub import is_offline_mode, snapshot_download
+        from transformers.utils import cached_file
+
+        if Path(self.name).is_dir():
+            return Path(self.name)
+        with hub_errors(f"download {self.name}"):
+            folder = Path(cached_file(self.name, CONFIG)).parent
+            if not is_offline_mode():
+                snapshot_download(self.name, revision=folder.name, allow_patterns=list(patterns))
+            return folder
+
+    @cached_property
+    def _patterns(self) -> list[str]:
+        own = getattr(self.tokenizer, "vocab_files_names", {}).values()
+        return [*_SETTINGS, *own, *(["*.py"] if getattr(self.config, "auto_map", None) else [])]
+
+    @cached_property
+    def folder(self) -> Path:
+        """With everything but the weights."""
+        return self._fetch([*self._patterns, INDEX, EXPORT_FILE, "README.md"])
+
+    def module_folders(self) -> dict[str, str]:
+        """Where sentence-transformers keeps each module after the first, such as the pooling."""
+        listed = json.loads((self.folder / _MODULES).read_bytes()) if self.sentence_class else []
+        found = {each["name"]: each["path"] for each in listed if each["path"]}
+        if any(Path(path).name != path or path == ".." for path in found.values()):
+            raise CausalEditError(f"The {_MODULES} of {self.name} points outside its folder. Save the model again.")
+        return found
+
+    def has_shards(self) -> bool:
+        """Whether the weights are plain safetensors and nothing else. If so, they are in `folder` from now on."""
+        if getattr(self.config, WEIGHTS_KEY, None) or (self.folder / _ADAPTER).exists():
+            return False
+        self._fetch([WEIGHTS])
+        if names := shard_names(self.folder):
+            self._fetch(names)
+        return bool(names)
+
+    def copy_settings(self, target: Path) -> None:
+        modules = self.module_folders().values()
+        if modules:
+            self._fetch([f"{path}/*" for path in modules])
+        for file in (*self.folder.glob("*"), *self.folder.glob("additional_chat_templates/*")):
+            name = file.relative_to(self.folder).as_posix()
+            if file.is_file() and name != _ADAPTER and any(fnmatch(name, pattern) for pattern in self._patterns):
+                (target / name).parent.mkdir(exist_ok=True)
+                shutil.copyfile(file, target / name)
+        for path in modules:
+            if (self.folder / path).is_dir():  # a module with no settings has no folder on the Hub
+                shutil.copytree(self.folder / path, target / path, copy_function=shutil.copyfile)
+
+    def save_modules(self, model: Any, edited: Collection[Any], target: Path) -> None:
+        """Over their copies, those of a sentence-transformers object's later modules that hold an edited layer."""
+        for name, path in self.module_folders().items() if hasattr(model, "transformers_model") else ():
+            if any(layer in edited for layer in model.get_submodule(name).modules()):
+                (target / path / "pytorch_model.bin").unlink(missing_ok=True)
+                model.get_submodule(name).save(str(target / path))
+
+    def card_data(self) -> dict[str, str]:
+        """The licence and the task, which carry over."""
+        from huggingface_hub import metadata_load
+
+        with suppress(Exception):  # a card is optional, and YAML has errors of its own
+            data = metadata_load(self.folder / "README.md") or {}
+            return {key: data[key] for key in _CARD_KEYS if isinstance(data.get(key), str)}
+        return {}
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        try:
+            return load_tokenizer(self.name)
+        except CausalEditError:  # a model of images has none
+            return None
+
+    def load(self, dtype: str = "auto") -> Any:
+        """As its users load it. In its stored type, the weights are mapped from their files and not copied."""
+        return load_for_head(self.name, dtype=dtype)[0] if self.sentence_class else load_model(self.name, dtype=dtype)
+
+
+def set_dtype(folder: Path, dtype: str) -> None:
+    """In the config, where engines look for it, and in the config of each tower."""
+
+    def changed(entries: dict[str, Any]) -> dict[str, Any]:
+        named = "model_type" in entries
+        return {**entries, **{key: dtype for key in ("dtype", "torch_dtype") if named and key in entries}}
+
+    config = json.loads((folder / CONFIG).read_bytes(), object_hook=changed)
+    (folder / CONFIG).write_text(json.dumps({**config, "dtype": dtype}, indent=2) + "\n")

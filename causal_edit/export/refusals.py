@@ -1,0 +1,76 @@
+"""What a format cannot hold is refused with a command that can, worked out from the same patches and model."""
+
+import shlex
+from collections.abc import Sequence
+from dataclasses import dataclass
+from importlib.util import find_spec
+
+from torch import nn
+
+from causal_edit.data import preset_names
+from causal_edit.edits import Clamp, Edit
+from causal_edit.errors import CausalEditError
+from causal_edit.export.folding import fold_obstacle, module_paths, placed_edits, term_obstacle
+from causal_edit.patches.record import Patch
+from causal_edit.runtime.sharing import rescales_itself
+from causal_edit.sites import is_transformers_model, unwrap
+
+# These follow from one call's ids and mask. Any other rule needs something that a graph is not told.
+_RULES_OF_ONE_CALL = ("all", "after_first", "indices", "token_ids", "last", "last_column")
+_EXTRAS = {"onnx": ("onnx", "onnxscript", "onnxruntime"), "gguf": ("gguf",), "peft": ("peft",)}
+
+
+def install_command(extra: str) -> str:
+    return f"`pip install {' '.join(_EXTRAS[extra])}` (the '{extra}' extra)"
+
+
+def is_installed(package: str) -> bool:
+    return find_spec(package) is not None
+
+
+def require_packages(extra: str, *packages: str) -> None:
+    if missing := [name for name in packages if not is_installed(name)]:
+        raise CausalEditError(f"The format {extra} needs {' and '.join(missing)}. Run {install_command(extra)}.")
+
+
+def graph_obstacle(edit: Edit) -> str | None:
+    if isinstance(edit, Clamp) and edit.positions.rule not in _RULES_OF_ONE_CALL:
+        return f"a graph is given only ids and a mask, from which the rule '{edit.positions.rule}' does not follow"
+    return None
+
+
+@dataclass(frozen=True)
+class Commands:
+    """The user's own arguments, for advice that can be pasted. A call from Python has none."""
+
+    model: str = "MODEL"
+    patches: Sequence[str] = ("PATCH",)
+    output: str = "FOLDER"
+
+    def line(self, verb: str, *options: str) -> str:
+        return f"`{shlex.join(['causal-edit', verb, self.model, *self.patches, *options, '-o', self.output])}`"
+
+    def _refit(self, patches: Sequence[Patch]) -> str:
+        preset = str(patches[0].recipe.get("preset"))
+        options = ["--preset", preset] if preset in preset_names() else []
+        line = shlex.join(["causal-edit", "debias", self.model, *options, "--mergeable", "-o", "mergeable.safetensors"])
+        return f" For a patch that every engine takes, run `{line}`, with your own data if you gave any."
+
+    def advice(self, refused: str, model: nn.Module, patches: Sequence[Patch]) -> str:
+        """What to do instead of the format `refused`."""
+        placed, core = placed_edits(model, patches), unwrap(model)
+        if not is_transformers_model(core):
+            return "Use patch() in Python."
+        folds = not any(fold_obstacle(*each) for each in placed) and not any(map(rescales_itself, model.modules()))
+        if folds and refused != "merged":
+            then = ", then llama.cpp's convert_hf_to_gguf.py on that folder" if refused == "gguf" else ""
+            return f"Run {self.line('merge')}{then}."
+        inside = {module for _, module in placed} <= module_paths(core).keys()
+        fix = "Use patch() in Python"
+        if inside and refused != "peft" and not any(term_obstacle(*each) for each in placed):
+            fix += f", or run {self.line('export', '--format', 'peft')}"
+        elif inside and refused != "onnx" and not any(graph_obstacle(edit) for edit, _ in placed):
+            fix += f", or run {self.line('export', '--format', 'onnx')}"
+        reads_text = core.main_input_name == "input_ids" and not hasattr(core, "get_text_features")
+        refits = reads_text and any(isinstance(edit, Clamp) for edit, _ in placed)
+        return f"{fix}.{self._refit(patches) if refits else ''}"
