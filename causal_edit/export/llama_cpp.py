@@ -15,7 +15,15 @@ import httpx2
 import torch
 from torch import Tensor, nn
 
-from causal_edit.export.checking import Check, NotRunError, in_float32, largest_gap, plain_and_hooked, running_in
+from causal_edit.export.checking import (
+    Check,
+    NotRunError,
+    in_float32,
+    largest_gap,
+    plain_and_hooked,
+    running_in,
+    trying_the_base,
+)
 from causal_edit.export.samples import token_rows
 from causal_edit.export.shipment import Shipment
 
@@ -119,12 +127,12 @@ def check_in_llama_cpp(shipment: Shipment, base: nn.Module, base_gguf: Path | No
     mode = [] if predicts else ["--embeddings", "--pooling", "none"]
     with tempfile.TemporaryDirectory() as scratch:
         file = base_gguf or _converted(shipment, program, Path(scratch, "base.gguf"))
-        with running_in("llama.cpp"):
-            before, after = _expected(plain, rows, predicts), _expected(hooked, rows, predicts)
+        with trying_the_base():
+            before = _expected(plain, rows, predicts)
             with serving(program, file, mode) as server:
                 noise, _ = _gaps(server, rows, predicts, before)
-            with serving(program, file, [*mode, *options]) as server:
-                difference, effect = _gaps(server, rows, predicts, after, before)
+        with running_in("llama.cpp"), serving(program, file, [*mode, *options]) as server:
+            difference, effect = _gaps(server, rows, predicts, _expected(hooked, rows, predicts), before)
     check = Check("llama.cpp", difference, effect, noise, "log-probabilities" if predicts else "hidden states")
     check.require(_SHARE_OF_THE_EFFECT)
     return f"{check} Without the patch, llama.cpp and PyTorch differ by {noise:.2g}."

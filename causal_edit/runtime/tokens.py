@@ -1,6 +1,7 @@
 """Which tokens a call holds, read from the tower's arguments and kept apart for each thread."""
 
 import inspect
+import math
 import threading
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -40,7 +41,8 @@ class Call:
                 return mask
         shape = hidden.shape[:-1]
         given = shape if self.token_ids is None else self.token_ids.reshape(-1, self.token_ids.shape[-1]).shape
-        if given.numel() == shape.numel() and (given.numel() in shape or shape[-1] == given[-1]):
+        count = math.prod(given)  # numel() would fix the sizes of a traced graph
+        if count == math.prod(shape) and (shape[-1] == given[-1] or count in shape):
             shape = given  # OPT flattens inside its blocks
         if len(shape) != 2 or shape != given:
             raise CausalEditError(
