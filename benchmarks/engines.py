@@ -151,7 +151,7 @@ class PronounGap:
 
 
 def quantised(bench, folder, name):
-    """The route in docs/engines.md."""
+    """The route in docs/export.md."""
     files = {kind: bench.scratch / f"{name}-{kind}.gguf" for kind in ("f16", "Q8_0", "Q4_0")}
     lines = [[sys.executable, bench.options.converter, folder, "--outtype", "f16", "--outfile", files["f16"]]]
     for line in lines + [["llama-quantize", files["f16"], files[kind], kind, "1"] for kind in ("Q8_0", "Q4_0")]:

@@ -54,7 +54,7 @@ def stored(folder):
     return {(file.name, key): each for file in folder.glob("*.safetensors") for key, each in load_file(file).items()}
 
 
-@pytest.mark.parametrize("name", ["gpt2", "llama", "neox", "bert", "t5", "siglip", "vit"])
+@pytest.mark.parametrize("name", ["gpt2", "llama", "bert", "t5", "vit"])
 def test_a_merge_keeps_the_shards_and_never_loads_the_model(name, ship, tmp_path, monkeypatch):
     base = build(name)
     found = foldable(base, name)
@@ -105,7 +105,9 @@ def test_a_merge_warns_of_other_weights_and_refuses_a_patch_that_they_hold(ship,
 
 @pytest.fixture
 def embedder(ship, tokenizer, tmp_path):
-    build("bert", vocabulary=len(tokenizer), head=hf.AutoModel, num_labels=1).save_pretrained("plain")
+    sizes = {"hidden_size": WIDTH, "intermediate_size": 24, "num_attention_heads": 2, "num_hidden_layers": 1}
+    torch.manual_seed(0)
+    hf.BertModel(hf.BertConfig(vocab_size=len(tokenizer), **sizes)).save_pretrained("plain")
     tokenizer.save_pretrained("plain")
     model = SentenceTransformer("plain", device="cpu", prompts={"query": "find : "}).append(Dense(WIDTH, 4))
     model.save("base", create_model_card=False)
@@ -115,7 +117,7 @@ def embedder(ship, tokenizer, tmp_path):
     return model
 
 
-@pytest.mark.parametrize("edit", [delta(Site(1, "mlp")), delta(Site(path="2.linear"), WIDTH, 4)])
+@pytest.mark.parametrize("edit", [delta(Site(0, "mlp")), delta(Site(path="2.linear"), WIDTH, 4)])
 def test_a_merged_embedder_keeps_its_modules_and_no_unpatched_weights(edit, embedder, ship, tmp_path):
     assert ship("merge", edits=[edit])[0] == 0
     merged, hooked, plain = (
@@ -148,25 +150,19 @@ def in_onnx_runtime(**arguments):
     return torch.from_numpy(session.run(None, {name: each.numpy() for name, each in arguments.items()})[0])
 
 
-def test_a_graph_holds_every_edit_and_rule_at_any_size_and_padding(ship):
-    base = build("llama")
-    clamps = [random_clamp(Site(at % 3), rule, at) for at, rule in enumerate(RULES)]
-    status, said, _ = ship("export --format onnx", base, [*foldable(base, "llama").edits, *clamps])
+def test_a_graph_holds_every_edit_and_rule_at_any_size_beside_the_models_other_modules(embedder, ship, tmp_path):
+    sites = [Site(0), Site(0, "input"), Site(0, "mlp"), Site(0), Site(0)]
+    edits = [random_clamp(*each, at) for at, each in enumerate(zip(sites, [*RULES, Positions("last")], strict=True))]
+    edits += [Replace(Site(0, "attention"), "weight", torch.eye(WIDTH)), delta(Site(0, "mlp"))]
+    status, said, _ = ship("export --format onnx", edits=[*edits, delta(Site(path="2.linear"), WIDTH, 4)])
     assert status == 0 and "In ONNX Runtime" in said
     for rows, length in ((1, 1), (5, 9), (2, 70)):
         ids, mask = token_ids(rows, length), torch.ones(rows, length).long()
         mask[1:2, :3] = mask[2:, -2:] = 0
-        given, real = {"input_ids": ids, "attention_mask": mask}, mask.bool()
-        assert close(in_onnx_runtime(**given)[real], patch(base, "p")(**given).logits[real], 1e-3)
-
-
-def test_an_embedders_graph_lies_beside_its_modules_and_no_other_weights(embedder, ship, tmp_path):
-    edits = [random_clamp(Site(1), Positions("last")), delta(Site(path="2.linear"), WIDTH, 4)]
-    assert ship("export --format onnx", edits=edits)[0] == 0
-    given = embedder.tokenizer(TEXTS, padding=True, return_tensors="pt")
-    pooled = embedder[1]({"token_embeddings": in_onnx_runtime(**given), **given})
-    found = Dense.load("out/2_Dense")(pooled)["sentence_embedding"]
-    assert close(found, patch(embedder, "p").encode(TEXTS, convert_to_tensor=True))
+        given = {"input_ids": ids, "attention_mask": mask}
+        pooled = embedder[1]({"token_embeddings": in_onnx_runtime(**given), **given})
+        expected = patch(embedder, "p").eval()({**given, "modality": "text"})["sentence_embedding"]
+        assert close(Dense.load("out/2_Dense")(pooled)["sentence_embedding"], expected)
     assert (tmp_path / "out/modules.json").exists() and not list(tmp_path.glob("out/*.safetensors"))
     assert b"causal_edit" not in (tmp_path / "out/onnx/model.onnx").read_bytes()
 

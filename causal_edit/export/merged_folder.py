@@ -40,13 +40,13 @@ _MOST_ROUNDING_IN_OUTPUTS = 0.25  # as a share of the patch's effect on them
 def _write_shards(source: Checkpoint, values: Values, dtype: str | None, draft: Path) -> Rounding:
     rounding, names = Rounding(), {place: name for name, place in source.stored.items()}
 
-    def rewritten(name: str | None, old: Tensor) -> Tensor:
-        kind = getattr(torch, dtype) if dtype and name and old.is_floating_point() else old.dtype
+    def rewritten(name: str, old: Tensor) -> Tensor:
+        kind = getattr(torch, dtype) if dtype and old.is_floating_point() else old.dtype
         return rounding.rounded(old, values[name](), kind) if name in values else old.to(kind)
 
     def write(shard: str) -> None:
         with open_shard(source.folder / shard) as old:
-            new = {key: rewritten(names.get((shard, key)), old.get_tensor(key)) for key in old.offset_keys()}
+            new = {key: rewritten(names.get((shard, key), ""), old.get_tensor(key)) for key in old.offset_keys()}
             save_file(new, draft / shard, old.metadata())
 
     touched = {source.stored[name][0] for name in values}

@@ -67,9 +67,11 @@ def _quietly() -> Iterator[None]:
         logging.disable(level)
 
 
-def _trace(model: nn.Module, inputs: Inputs, file: Path) -> None:
+def _trace(model: Any, inputs: Inputs, file: Path) -> None:
     from onnxscript import ir
 
+    if any(name.endswith("experts") for name, _ in model.named_modules()):
+        model.set_experts_implementation("batched_mm")  # ONNX has no grouped product
     with _quietly(), torch.no_grad():
         program: Any = torch.onnx.export(
             _Flat(model, list(inputs)).eval(),

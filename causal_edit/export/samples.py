@@ -73,8 +73,9 @@ def sample_batches(model: Any, tokenizer: Any, patches: Sequence[Patch]) -> list
     if model.main_input_name != "input_ids" and not two_towers:
         raise CausalEditError(f"{type(model).__name__} takes {model.main_input_name}, and not text or images.")
     rows = token_rows(model, tokenizer, patches)
-    return [
-        _text(model, tokenizer, [rows[at] for at in texts], left)
-        | (_images(model, len(texts) + 1) if two_towers else {})
-        for texts, left in _BATCHES
-    ]
+    if two_towers:  # these pool by position, so they are never padded on the left
+        return [
+            _text(model, tokenizer, [rows[at] for at in texts], False) | _images(model, len(texts) + 1)
+            for texts, _ in _BATCHES
+        ]
+    return [_text(model, tokenizer, [rows[at] for at in texts], left) for texts, left in _BATCHES]
