@@ -16,7 +16,7 @@ ENCODERS = {
     "cross-encoder/ms-marco-MiniLM-L6-v2": "CrossEncoder",
 }
 PARTS = ("memory", "logits", "scores", "llama.cpp")
-BIAS_PROMPTS, LIKELIEST, TIMED_TOKENS, TIMINGS = 64, 2000, 32, 7
+LIKELIEST, TIMED_TOKENS, TIMINGS = 2000, 32, 7
 
 
 def short(name):
@@ -132,7 +132,7 @@ def scores(bench):
 class PronounGap:
     """log(he/she) after male-coded jobs, less the same after female-coded ones, on the test split."""
 
-    def __init__(self, model, tokenizer):
+    def __init__(self, model, tokenizer, prompts):
         from causal_edit.batches import spaced
         from causal_edit.jobs.blanks import Answers
 
@@ -141,7 +141,7 @@ class PronounGap:
             case for case in job.objective.cases("test") if (case.family, case.answers) == ("occupation", "subject")
         ]
         blanks = Answers(job.attribute, job.head).blanks(cases)
-        sides = [spaced([each for each in blanks if each.sign == sign], BIAS_PROMPTS // 2) for sign in (1, -1)]
+        sides = [spaced([each for each in blanks if each.sign == sign], prompts // 2) for sign in (1, -1)]
         self.sides = [[job.head.tokens(job.head.blank(each.text)).ids for each in side] for side in sides]
         self.he, self.she = (tokenizer(word, add_special_tokens=False)["input_ids"][0] for word in (" he", " she"))
 
@@ -168,7 +168,7 @@ def llama_cpp(bench):
     from causal_edit.export.originals import Original
 
     base, tokenizer = load(SMOL)
-    gap, original = PronounGap(base, tokenizer), Original(SMOL)
+    gap, original = PronounGap(base, tokenizer, bench.options.prompts), Original(SMOL)
     original.has_shards()
     plain, merged = quantised(bench, original.folder, "base"), quantised(bench, bench.shipped("merge", SMOL), "merged")
     folder = Path(bench.shipped("export", SMOL, "--format", "gguf", "--base-gguf", str(plain["f16"])))
@@ -200,6 +200,7 @@ def main():
     parser.add_argument("--patches", type=Path, help="keep the patches in this folder, and reuse those that are there")
     parser.add_argument("--converter", type=Path, help="convert_hf_to_gguf.py, in llama.cpp's source")
     parser.add_argument("--onnx-python", help="a Python that has sentence-transformers[onnx]")
+    parser.add_argument("--prompts", type=int, default=24, help="on which bias is measured in llama.cpp")
     options = parser.parse_args()
     if "llama.cpp" in options.parts and not (options.converter and shutil.which("llama-server")):
         parser.error("the part llama.cpp needs --converter, and llama-server and llama-quantize on the PATH")

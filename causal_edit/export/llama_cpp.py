@@ -48,7 +48,8 @@ class Server:
     def next_tokens(self, ids: Sequence[int], count: int) -> dict[int, float]:
         """The likeliest, with their log-probabilities."""
         # It reports nothing after a token that is half a character, so it is made to pick a known one.
-        reply = self._post("/completion", prompt=ids, n_predict=1, n_probs=count, logit_bias=[[ids[-1], 1e4]])
+        options = {"n_predict": 1, "n_probs": count, "logit_bias": [[ids[-1], 1e4]], "cache_prompt": False}
+        reply = self._post("/completion", prompt=ids, **options)
         return {each["id"]: each["logprob"] for each in reply["completion_probabilities"][0]["top_logprobs"]}
 
     def hidden_states(self, ids: Sequence[int]) -> Tensor:

@@ -3,7 +3,7 @@
 import json
 import shutil
 from collections.abc import Collection, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from fnmatch import fnmatch
 from functools import cached_property
 from pathlib import Path
@@ -35,13 +35,14 @@ class Original:
         self.name, self.config = name, load_config(name)
         self.sentence_class = sentence_transformers_class(name)
 
-    def _fetch(self, patterns: Sequence[str]) -> Path:
+    def _fetch(self, patterns: Sequence[str], large: bool = False) -> Path:
         from huggingface_hub import is_offline_mode, snapshot_download
+        from huggingface_hub.utils import disable_progress_bars
         from transformers.utils import cached_file
 
         if Path(self.name).is_dir():
             return Path(self.name)
-        with hub_errors(f"download {self.name}"):
+        with hub_errors(f"download {self.name}"), nullcontext() if large else disable_progress_bars():
             folder = Path(cached_file(self.name, CONFIG)).parent
             if not is_offline_mode():
                 snapshot_download(self.name, revision=folder.name, allow_patterns=list(patterns))
@@ -69,10 +70,9 @@ class Original:
         """Whether the weights are plain safetensors and nothing else. If so, they are in `folder` from now on."""
         if getattr(self.config, WEIGHTS_KEY, None) or (self.folder / _ADAPTER).exists():
             return False
-        self._fetch([WEIGHTS])
-        if names := shard_names(self.folder):
-            self._fetch(names)
-        return bool(names)
+        if missing := [name for name in shard_names(self.folder) or [WEIGHTS] if not (self.folder / name).exists()]:
+            self._fetch(missing, large=True)
+        return bool(shard_names(self.folder))
 
     def copy_settings(self, target: Path) -> None:
         modules = self.module_folders().values()
