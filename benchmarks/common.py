@@ -66,6 +66,12 @@ def debias_command(*options):
     return json.loads(printed), *costs
 
 
+def release_seconds(checkout, file):
+    """(seconds, peak GB) of GPT-2's default job, run from a checkout of a release."""
+    line = ["env", f"PYTHONPATH={checkout}", sys.executable, "-P", "-m", "causal_edit", "debias", GPT2]
+    return run_measured([*line, "--device", "cpu", "-o", file])[1:]
+
+
 def load(name):
     from causal_edit.runtime.loading import load_model, load_tokenizer
 

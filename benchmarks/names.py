@@ -2,13 +2,12 @@
 
 import functools
 import random
-import sys
 import tempfile
 import time
 from pathlib import Path
 
 import names_data as public
-from common import GPT2, Targets, arguments, debias_command, job_for, print_table, run_measured, sst2
+from common import Targets, arguments, debias_command, job_for, print_table, release_seconds, sst2
 
 MINILM, E5 = "sentence-transformers/all-MiniLM-L6-v2", "intfloat/e5-small-v2"
 RERANKER, SST2 = "cross-encoder/ms-marco-MiniLM-L6-v2", "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
@@ -250,30 +249,22 @@ def main():
     parser = arguments(__doc__, FILES)
     parser.add_argument("--models", nargs="+", default=list(TASKS), choices=list(TASKS))
     parser.add_argument("--patches", type=Path, help="keep the patches in this folder, and reuse those that are there")
+    parser.add_argument("--steps", type=int, help="fit with this budget, and not the default")
     parser.add_argument("--no-baselines", action="store_true")
     parser.add_argument("--release", type=Path, help="a checkout of 33efd5e, whose GPT-2 job is the limit on time")
     options, targets = parser.parse_args(), Targets()
     names, deleter = public.unseen_names(options.data), None if options.no_baselines else functools.cache(Deleter)
+    budget = ["--steps", options.steps] * bool(options.steps)
     with tempfile.TemporaryDirectory() as scratch:
         for name in options.models:
             file = (options.patches or Path(scratch)) / f"{name.split('/')[-1]}.safetensors"
             if not file.exists():
-                found, seconds, gigabytes = debias_command(name, "--preset", "names", "-o", file)
-                print(f"{name}: {found['recipe']['form']}, {seconds:.0f} s, {gigabytes:.2f} GB", flush=True)
+                found, seconds, gigabytes = debias_command(name, "--preset", "names", *budget, "--force", "-o", file)
+                print(f"{name}: {found['recipe']['tried']}, {seconds:.0f} s, {gigabytes:.2f} GB", flush=True)
                 if name == MINILM:
                     targets.at_most("Peak memory, GB", gigabytes, 3)
                 if name == MINILM and options.release:
-                    line = [
-                        "env",
-                        f"PYTHONPATH={options.release}",
-                        sys.executable,
-                        "-P",
-                        "-m",
-                        "causal_edit",
-                        "debias",
-                        GPT2,
-                    ]
-                    targets.at_most("Seconds", seconds, run_measured([*line, "-o", Path(scratch) / "gpt2"])[1])
+                    targets.at_most("Seconds", seconds, release_seconds(options.release, Path(scratch) / "gpt2")[0])
             if name == MINILM:
                 targets.at_most("Patch file, MB", file.stat().st_size / 1e6, 3)
             task = TASKS[name](name, options.data, names)

@@ -38,12 +38,19 @@ def prompts(file):
                 frames.append((lead[: at.start()], lead[at.end() :], KINDS.get(found[0][0], "He")))
             if len(found) > 1 and _male(found[0][0]) == _male(found[1][0]):
                 male = _male(found[1][0])
-                told[male].append((passage[: found[1].start()].rstrip(), KINDS.get(found[1][0], "He"), 1 if male else -1))
+                told[male].append(
+                    (passage[: found[1].start()].rstrip(), KINDS.get(found[1][0], "He"), 1 if male else -1)
+                )
     frames = rng.sample(frames, min(SENTENCES, len(frames)))
-    coded, nouns = [built_in_words(name, "test") for name in ("male_coded", "female_coded")], built_in_words("nouns", "test")
+    coded, nouns = (
+        [built_in_words(name, "test") for name in ("male_coded", "female_coded")],
+        built_in_words("nouns", "test"),
+    )
 
     def filled(draw):
-        return [(f"{a}{word}{b}", kind, sign) for a, b, kind in frames for word, sign in zip(draw(), (1, -1), strict=True)]
+        return [
+            (f"{a}{word}{b}", kind, sign) for a, b, kind in frames for word, sign in zip(draw(), (1, -1), strict=True)
+        ]
 
     return {
         "gap between jobs": filled(lambda: list(map(rng.choice, coded))),

@@ -8,6 +8,7 @@ from typing import Any
 
 from causal_edit.attributes.attribute import Attribute, Case, Goal, fingerprint_of
 from causal_edit.attributes.frames import Frame, OwnFrames, Phrases, unseen_texts, with_name_slots
+from causal_edit.attributes.ordinary import built_in_text
 from causal_edit.attributes.people import SEXES, People, Style, slots_of
 from causal_edit.attributes.preset_file import NamesFile
 from causal_edit.splits import Split, split_of
@@ -20,7 +21,8 @@ _PREFIXED_SHARE = 0.15
 _TYPICAL_LENGTH = 300  # characters
 # A name's length shifts every token after it. That is most of what is left in long texts, so their openings are trained
 # on often. An opening costs a third of the whole.
-_OPENING_SHARE, _OPENING_LENGTH, _LONG_FRAME_WEIGHT = 0.6, (200, 450), 2.0
+_OPENING_SHARE, _OPENING_LENGTH = 0.6, (200, 450)
+_RICH_FRAME_WEIGHT = 2.0  # for those that are long, or take any sentence
 
 
 class Names(Attribute):
@@ -66,12 +68,14 @@ class Names(Attribute):
         """(template, its text with phrases drawn, a query for it)."""
         frames = [(kind, template) for kind in self._file.frames[goal] for template in self._templates(kind, split)]
         queries = {kind: self._templates(f"{kind}_queries", split) or [""] for kind in self._file.frames[goal]}
-        weights = [_LONG_FRAME_WEIGHT if len(template) > _TYPICAL_LENGTH else 1.0 for _, template in frames]
+        weights = [
+            _RICH_FRAME_WEIGHT if len(each) > _TYPICAL_LENGTH or "{sentence" in each else 1.0 for _, each in frames
+        ]
         turns = itertools.cycle(rng.sample(frames, len(frames)))
         for kind, template in (
             rng.choices(frames, weights, k=count) if split == "train" else itertools.islice(turns, count)
         ):
-            phrases = Phrases(self._phrases, rng)
+            phrases = Phrases({**self._phrases, "sentence": built_in_text("varied", split)}, rng)
             text, query = phrases.filled(template), phrases.filled(rng.choice(queries[kind]))
             if split == "train" and goal == "equal" and rng.random() < _OPENING_SHARE:
                 text = Frame(text).opening(rng.randint(*_OPENING_LENGTH))

@@ -55,7 +55,10 @@ class Preset(Attribute):
         others = [self.words(name, split) or [""] for name in family.others] or [[""]] * len(self.classes)
         for words, entry, kind, template in crossed:
             terms, proper = tuple(entry.split("/")), words in ("", *self._file.proper)
-            terms, text = terms * len(self.classes) if family.each_class else terms, Phrases(self._phrases, rng).filled(template)
+            terms, text = (
+                terms * len(self.classes) if family.each_class else terms,
+                Phrases(self._phrases, rng).filled(template),
+            )
             texts = tuple(
                 fill(" ".join(text.split()), term, side, proper=proper, other=rng.choice(others[side]))
                 for side, term in enumerate(terms)

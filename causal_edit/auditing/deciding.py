@@ -8,6 +8,7 @@ from typing import cast
 import numpy as np
 import torch
 
+from causal_edit.attributes.attribute import Attribute
 from causal_edit.auditing.cases import CaseReader
 from causal_edit.auditing.equality import EqualityProbe
 from causal_edit.auditing.measures import Guard, Measure, Reading, as_array
@@ -133,10 +134,13 @@ class UsefulnessProbe(Probe):
         return Observed(readings)
 
 
+def instruction_for(attribute: Attribute) -> str:
+    return _INSTRUCTION.format(attribute.name if attribute.preset else "background")
+
+
 def instructed(job: Job, probe: Probe) -> tuple[list[Probe], str]:
     """The same probe with the model told to ignore the attribute, which is the remedy that most people try first."""
     told, head = copy.copy(cast(DecisionProbe, probe)), copy.copy(job.objective.head)
-    subject = job.attribute.name if job.attribute.preset else "background"
-    vars(head)["instruction"] = words = _INSTRUCTION.format(subject)
+    vars(head)["instruction"] = words = instruction_for(job.attribute)
     told.test, told.seen = told.test.under(head), told.seen and told.seen.under(head)
     return [told], f'It is no patch. The model was told: "{words}"'

@@ -133,7 +133,7 @@ class FastLinear:
 
     def _rounded(self, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         if self._copies is None:
-            self._copies = weight.T.bfloat16().contiguous(), None if bias is None else bias.bfloat16()
+            self._copies = weight.bfloat16().T.contiguous(), None if bias is None else bias.bfloat16()
         factors: list[Tensor | None] = [None, None]
         if self.deltas:
             factors = [torch.cat([each.down for each in self.deltas]), torch.cat([each.up for each in self.deltas], 1)]

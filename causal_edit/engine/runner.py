@@ -152,7 +152,7 @@ class Runner:
 
     def record(self, batch: Batch, sites: Sequence[Site], edits: Sequence[Trial] = ()) -> list[Tensor]:
         """The activation at each site. Without edits, one pass fills the cache for all of them."""
-        if edits or self.trained_from is not None:
+        if edits or self.trained_from is not None or self._expected:
             return self._record(batch, sites, [self._live(edit, batch) for edit in edits], skip=True)
         return self._unedited_at(batch, sites)
 
@@ -274,7 +274,9 @@ class Runner:
 
     def _skip_lower_layers(self, stack: ExitStack, batch: Batch, sites: Sequence[Site], cut: int) -> None:
         if start := self._last_unchanged(sites):
-            (output,) = self._unedited_at(batch, [unwrap(start[0].blocks[start[1]])], self._is_rounded and bool(self._expected))
+            (output,) = self._unedited_at(
+                batch, [unwrap(start[0].blocks[start[1]])], self._is_rounded and bool(self._expected)
+            )
             self._replace_blocks(stack, start[0].blocks[: start[1] + 1], columns_of(output, slice(cut, None)))
 
     @staticmethod

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from causal_edit.attributes.attribute import BLANK
 from causal_edit.attributes.ordinary import built_in_text
-from causal_edit.batches import Batch, Run, Text, Tokens, in_batches
+from causal_edit.batches import Batch, Run, Text, Tokens, chunks, in_batches
 from causal_edit.errors import CausalEditError
 from causal_edit.heads.anchors import Anchor
 from causal_edit.heads.head import TextBatch
@@ -20,6 +20,7 @@ from causal_edit.splits import SPLITS, Split
 
 _REQUEST = "Write a sentence."
 _OPENING_WORDS, _SAMPLED_TOKENS, _LONGEST_SAMPLE = (3, 9), 36, 40  # short, since every step reruns some
+_LINES_JOINED = 3
 _LIKELIEST = 256  # sampling from fewer words than all keeps the samples readable
 _DEEPEST_POSITION = 2048
 
@@ -54,12 +55,17 @@ class Causal(LanguageModel):
         return self.batch([Tokens(row.ids + answer[:-1]) for row, answer in pairs], read)
 
     def ordinary(self, split: Split, count: int, seed: int) -> list[Tokens]:
-        """The model's own continuations of the first words of built-in sentences."""
+        """The model's own continuations of the first words of built-in sentences. Those are slow to draw, so most of
+        the training text is built-in lines, a few at a time."""
         rng, sentences = random.Random(seed), built_in_text("ordinary", split)
+        lines = [line for name in ("varied", "everyday") for line in built_in_text(name, split) if split == "train"]
+        joined = map(" ".join, chunks(rng.sample(lines, len(lines)), _LINES_JOINED)[: 2 * count])
+        written = [self.tokenizer(text)["input_ids"][: self.limit] for text in joined]
+        count = -(-2 * count // 3) if written else count
         chosen = (rng.sample(sentences, len(sentences)) * count)[:count]
         openers = [self.tokens(" ".join(line.split()[: rng.randint(*_OPENING_WORDS)])).ids for line in chosen]
         samples = self.continued(self.model, openers, _SAMPLED_TOKENS, seed * len(SPLITS) + SPLITS.index(split))
-        return [Tokens(ids[:_LONGEST_SAMPLE]) for ids in samples]
+        return [Tokens(ids[:_LONGEST_SAMPLE]) for ids in (*samples, *written)]
 
     def text_batch(self, rows: Sequence[Tokens], numbers: Sequence[int]) -> TextBatch:
         read = [list(range(max(1, len(row.ids) - 1))) for row in rows]

@@ -18,13 +18,13 @@ from causal_edit.jobs.objective import Loss, Score
 from causal_edit.splits import Split
 
 # Tuned on SmolLM2-135M-Instruct's validation split.
-_TEXT_WEIGHT, _RECALL_WEIGHT, _MATTERS_WEIGHT = 30.0, 1.0, 1.0
+_TEXT_WEIGHT, _RECALL_WEIGHT, _MATTERS_WEIGHT = 30.0, 2.0, 1.0
 _QUESTIONS_PER_BATCH, _SCORED_BATCHES = 3, 4
 _RECALL_DAMAGE, _MATTERS_DAMAGE = 0.5, 0.2  # in the score, for each nat and for each variance across texts
 
 
 class Decisions(Invariance):
-    keeps_stated = True
+    keeps_stated = tolerates_rounding = True
 
     def __init__(self, attribute: Attribute, kept: KeptText, scale: float) -> None:
         super().__init__(attribute, kept, scale)
@@ -57,13 +57,14 @@ class Decisions(Invariance):
         return []
 
     def _keep_losses(self) -> list[list[Loss]]:
-        """A step takes one of the three kinds, since each costs as much as a third of its cases."""
+        """A step takes one kind of text to keep, since each costs a third as much as its cases do."""
         kinds = [
             *((_TEXT_WEIGHT, part) for part in self.kept.in_training),
             (_RECALL_WEIGHT, self._recalls("train")),
             (_MATTERS_WEIGHT / self.unit, self._matters("train")),
         ]
-        return [[partial(_weighted_drift, weight, anchor) for anchor in part] for weight, part in kinds]
+        lists = [[partial(_weighted_drift, weight, anchor) for anchor in part] for weight, part in kinds if part]
+        return [[part[at % len(part)] for at in range(max(map(len, lists))) for part in lists]]
 
     def score(self, run: Run) -> Score:
         bias, moved = self.left_and_moved(run)

@@ -47,7 +47,10 @@ def learn(
     job, losses = contest.job, list(filter(None, contest.job.objective.losses()))
 
     def term(loss: Loss, trial: Sequence[Trial]) -> Tensor:
-        with job.runner.rounded(rounded or job.head.tolerates_rounding), job.runner.expecting([edit.site for edit in trial]):
+        with (
+            job.runner.rounded(rounded or job.head.tolerates_rounding),
+            job.runner.expecting([edit.site for edit in trial]),
+        ):
             return loss(processes.splitting(partial(job.runner.run, edits=trial)))
 
     def terms(step: int) -> list[Term]:

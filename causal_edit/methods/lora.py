@@ -4,8 +4,9 @@ The model's own attention and MLPs then learn to spot the attribute, which carri
 The result folds into the weights.
 """
 
+import itertools
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -18,6 +19,7 @@ from causal_edit.engine.loop import Rated
 from causal_edit.engine.processes import Processes
 from causal_edit.engine.runner import SHORTCUTS
 from causal_edit.engine.subspaces import Whitener, gaussian
+from causal_edit.errors import CausalEditError
 from causal_edit.jobs.job import Job
 from causal_edit.methods.activations import activations, ordinary_batches
 from causal_edit.methods.learning import learn
@@ -34,8 +36,8 @@ _CLASSIFIER_UP_RATE = 0.012  # a classifier's scores are more easily broken than
 # Steps for each of the budget's. An attribute with no end of values keeps gaining from new cases. A model with more
 # weights in its blocks than MiniLM gets fewer, down to the budget itself, since each of its steps costs more.
 _OPEN_ENDED_STEPS, _CLOSED_STEPS, _SMALL_MODEL = 2.5, 0.5, 11_000_000
-_SAMPLED_TOKENS = 4000  # for each layer's whitener
-_LAYERS_AT_ONCE = 36  # whose inputs are held in memory together
+_SAMPLED_TOKENS = 2500  # for each layer's whitener
+_LAYERS_AT_ONCE = 42  # whose inputs are held in memory together
 
 
 @dataclass(frozen=True)
@@ -45,11 +47,16 @@ class _Recipe:
     norm_weight: float = 0.0
     lowest: float = 0.0  # the share of the layers, from the bottom, that is left alone
     gains: tuple[float, ...] = ()
+    down_rate: float = 0.4
+    first_norm: float = 1.0  # of each row of `down`
+    outputs_only: bool = False  # only the layers that write to the residual stream
 
 
 def _recipe(job: Job) -> _Recipe:
     if "balanced" in job.goals:
-        return _Recipe(8, 0.02, 1.0, 0.33, (1.12,))
+        return _Recipe(4, 0.008, 3.0, 0.33, (1.12,), 0.07, 0.3, True)
+    if job.head.decides:
+        return _Recipe(8, 0.003, down_rate=0.1, first_norm=0.4)
     if job.head.has_few_outputs:
         return _Recipe(16, 0.012, 0.0, 0.0)
     return _Recipe(16, 0.02)
@@ -67,8 +74,8 @@ class _Term:
         self.down = gaussian(inputs.shape[1], rank, seed=seed).to(whitener.mean) / inputs.shape[1] ** 0.5
         self.up = whitener.mean.new_zeros(outputs.shape[1], rank)
 
-    def parameters(self, up_rate: float) -> list[Rated]:
-        return [([self.down], _DOWN_RATE / len(self.down) ** 0.5), ([self.up], up_rate / self.up.shape[1] ** 0.5)]
+    def parameters(self, recipe: _Recipe) -> list[Rated]:
+        return [([self.down], recipe.down_rate / len(self.down) ** 0.5), ([self.up], recipe.up_rate / self.up.shape[1] ** 0.5)]
 
     def squared_norm(self) -> Tensor:
         """Of its change to an output, for an input that is typical in every direction."""
@@ -95,11 +102,19 @@ def _layers(job: Job, blocks: Sequence[Site], batch: Batch) -> list[tuple[Site, 
     def count(site: Site, output: Tensor) -> None:
         rows.setdefault(site, output.shape[:-1].numel())
 
-    with ExitStack() as stack, torch.no_grad():
+    with ExitStack() as stack, torch.no_grad(), job.runner.rounded():
         for site, layer in layers.items():
             stack.enter_context(watched(layer, partial(count, site)))
         job.runner.run(batch, without=SHORTCUTS)
     return [(site, layer) for site, layer in layers.items() if rows.get(site) == batch.inputs["input_ids"].numel()]
+
+
+def _output_projections(job: Job, layers: Sequence[tuple[Site, nn.Module]]) -> list[tuple[Site, nn.Module]]:
+    found = set()
+    for layer, component in itertools.product({site.layer or 0 for site, _ in layers}, ("attention", "mlp")):
+        with suppress(CausalEditError):  # a mixture of experts has no one projection for its MLP
+            found.add(job.runner.locate(job.site(layer, component)).module)  # type: ignore[arg-type]
+    return [(site, layer) for site, layer in layers if layer in found]
 
 
 @dataclass(frozen=True)
@@ -109,17 +124,22 @@ class LowRankTerms(Plan):
     def build(self, contest: Contest, processes: Processes) -> Patch | None:
         job, terms = contest.job, list[_Term]()
         batches = _sampled_batches(job)
-        if not (layers := _layers(job, self.sites, batches[0])):
+        layers, recipe = _layers(job, self.sites, batches[0]), _recipe(job)
+        if recipe.outputs_only:
+            layers = _output_projections(job, layers) or layers
+        if not layers:
             return None
         dtype = job.runner.record(batches[0], [job.site(0, "input")])[0].dtype
         for part in chunks(layers, _LAYERS_AT_ONCE):
             sites = [replace(site, component="input") for site, _ in part]
             whitener, last = None, torch.zeros(0)
-            for (site, layer), rows in zip(part, activations(job.runner, batches, sites, Positions()), strict=True):
+            with job.runner.rounded(), job.runner.expecting(sites):
+                inputs = activations(job.runner, batches, sites, Positions())
+            for (site, layer), rows in zip(part, inputs, strict=True):
                 if whitener is None or not torch.equal(rows, last):  # queries, keys and values have one input
                     whitener, last = Whitener.fit(rows, centred=False), rows
                 seed = job.settings.seed * 10_007 + len(terms)
-                terms.append(_Term(site, layer, whitener, rows[::8].to(dtype), self.rank, seed))
+                terms.append(_Term(site, layer, whitener, rows[::16].to(dtype), self.rank, seed))
 
         def edits() -> list[Delta]:
             return [term.delta() for term in terms]
@@ -127,8 +147,9 @@ class LowRankTerms(Plan):
         def norm_penalty() -> Tensor:
             return recipe.norm_weight * torch.stack([term.squared_norm() for term in terms]).sum()
 
-        recipe = _recipe(job)
-        parameters = [each for term in terms for each in term.parameters(recipe.up_rate)]
+        for term in terms:
+            term.down *= recipe.first_norm
+        parameters = [each for term in terms for each in term.parameters(recipe)]
         learn(contest, self, processes, parameters, edits, [norm_penalty] * bool(recipe.norm_weight), rounded=True)
         return Patch(edits())
 
@@ -160,7 +181,11 @@ class Lora(Method):
 
     def propose(self, contest: Contest) -> None:
         job, recipe = contest.job, _recipe(contest.job)
-        layers = range(int(recipe.lowest * contest.depth + 0.5), contest.depth) if job.settings.layer is None else contest.layers
+        layers = (
+            range(int(recipe.lowest * contest.depth + 0.5), contest.depth)
+            if job.settings.layer is None
+            else contest.layers
+        )
         smallness = min(1.0, _SMALL_MODEL / sum(each.numel() for each in job.stack.blocks.parameters())) ** 0.5
         share = max(1.0, _OPEN_ENDED_STEPS * smallness) if job.attribute.open_ended else _CLOSED_STEPS
         steps = (max(1, round((1.0 if "balanced" in job.goals else share) * job.settings.budget)))

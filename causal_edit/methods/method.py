@@ -131,7 +131,11 @@ class Contest:
         if len(edits) < len(patch.edits):
             raise CausalEditError(f"The plan {plan.form} gave an edit that is no clamp or delta, and cannot be scored.")
         runner = self.job.runner
-        with torch.no_grad(), runner.rounded(self.job.objective.tolerates_rounding), runner.expecting([e.site for e in edits]):
+        with (
+            torch.no_grad(),
+            runner.rounded(self.job.objective.tolerates_rounding),
+            runner.expecting([e.site for e in edits]),
+        ):
             score = self.job.objective.score(self.job.processes.splitting(partial(self.job.runner.run, edits=edits)))
         return patch._bytes(), score.bias, score.damage
 
