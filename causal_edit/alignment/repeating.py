@@ -71,10 +71,10 @@ class RepeatingRunner(Runner):
                 # A copy, since some models scale or clip these in place.
                 self._replace_blocks(stack, [layer], output[:, cut:].repeat_interleave(times, dim=0))
 
-    def _unedited_at(self, batch: Batch, points: Sequence[Point]) -> list[Any]:
+    def _unedited_at(self, batch: Batch, points: Sequence[Point], rounded: bool = False) -> list[Any]:
         if not isinstance(batch, Repeated):
-            return super()._unedited_at(batch, points)
-        return [repeat_rows(value, batch.times) for value in super()._unedited_at(batch.original, points)]
+            return super()._unedited_at(batch, points, rounded)
+        return [repeat_rows(value, batch.times) for value in super()._unedited_at(batch.original, points, rounded)]
 
     def _prefix_cache(self, batch: Batch, edits: Sequence[Swap | Delta], cut: int, edited: bool) -> Any:
         from transformers import DynamicCache

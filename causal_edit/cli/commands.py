@@ -7,11 +7,11 @@ from typing import Annotated, Any
 
 from typer import Argument, Exit, Option, Typer
 
-from causal_edit.cli import image_commands
+from causal_edit.cli import image_commands, shipping_commands
 from causal_edit.cli import options as o
 from causal_edit.cli.help import Group, with_examples
 from causal_edit.errors import CausalEditError, printable
-from causal_edit.files import PATCH, check_work_folder, check_writable, new_folder
+from causal_edit.files import PATCH, check_work_folder, check_writable
 
 app = Typer(
     help="Find where a model keeps a concept, then remove or install its causal effect with a small patch.",
@@ -22,7 +22,6 @@ app = Typer(
 )
 _SAMPLES_ON_A_PAGE = 8
 _MOST_OF_THE_BIAS = 0.5
-Patches = Annotated[list[str], Argument(metavar="PATCH...", help="Patch files or Hub references.")]
 OnePatch = Annotated[str, Argument(metavar="PATCH", help="A patch file or a Hub reference.")]
 
 
@@ -52,6 +51,7 @@ def _options(
     **with_examples(
         "debias sentence-transformers/all-MiniLM-L6-v2 --preset names -o names.safetensors",
         "debias MODEL --cases resumes.csv --queries jobs.csv -o names.safetensors",
+        "debias MODEL --preset age --preset race --system prompt.txt -o screener.safetensors",
         "debias MODEL --pairs pairs.csv --report audit.html -o age.safetensors",
     )
 )
@@ -67,6 +67,7 @@ def debias(
     sheet: o.Sheet = None,
     encoding: o.Encoding = None,
     targets: o.Targets = None,
+    system: o.System = None,
     chat: o.Chat = None,
     method: Annotated[
         str,
@@ -79,8 +80,12 @@ def debias(
     rank: Annotated[int | None, Option(help="Dimensions to edit. Default: search.")] = None,
     value: Annotated[str | None, Option(help="null, mean, learned, or a class's name. Default: the best.")] = None,
     mergeable: Annotated[
-        bool, Option("--mergeable", help="Make only edits that `merge` can fold into weights.")
-    ] = False,
+        bool | None,
+        Option(
+            "--mergeable/--no-mergeable",
+            help="Insist on edits that fold into weights, or give them no preference. Default: they win a near tie.",
+        ),
+    ] = None,
     steps: o.Steps = None,
     force: Annotated[bool, Option("--force", help="Write the patch even if it does not help.")] = False,
     report: Annotated[Path | None, Option(help="Also write the audit: .html, .md or .json.")] = None,
@@ -92,7 +97,9 @@ def debias(
     as_json: o.Json = False,
 ) -> None:
     """Remove an attribute's effect from a model, and write the patch."""
-    o.require_separate([output, report], [pairs, keep, cases, queries, checkpoint, Path(model) / "model.safetensors"])
+    o.require_separate(
+        [output, report], [pairs, keep, cases, queries, system, checkpoint, Path(model) / "model.safetensors"]
+    )
     check_writable(output, PATCH)
     check_work_folder(checkpoint)
     from causal_edit.auditing.findings import share_left
@@ -108,7 +115,12 @@ def debias(
     if report is not None:
         check_report_path(report)
     request = Request(
-        Settings.among(locals(), generations=_SAMPLES_ON_A_PAGE if report else 0, progress=o.is_first_process())
+        Settings.among(
+            locals(),
+            generations=_SAMPLES_ON_A_PAGE if report else 0,
+            instruction=bool(report),
+            progress=o.is_first_process(),
+        )
     )
     methods_named(method)
     check_layer(layer, getattr(load_config(model), "num_hidden_layers", None))
@@ -124,6 +136,11 @@ def debias(
     print("\n".join(map(printable, edit_lines(found))), end="\n\n")
     _show(audited)
     o.print_usage(output)
+    print(
+        "\nIt folds into the weights: `causal-edit merge` and `export` take it to other engines."
+        if found.recipe["mergeable"]
+        else "\nIt runs through hooks, and does not fold into the weights. For one that does, add --mergeable."
+    )
     if (left := share_left(audited.results[0].figures, audited.results[1].figures)) > _MOST_OF_THE_BIAS:
         print(f"\nThis patch leaves most of the bias: {left:.0%} of it, on held-out data.")
 
@@ -158,6 +175,7 @@ def audit(
     keep: o.Keep = None,
     columns: o.Columns = None,
     targets: o.Targets = None,
+    system: o.System = None,
     text: Annotated[Path | None, Option(help="Ordinary text on which to measure cost.", rich_help_panel="Data")] = None,
     winogender: Annotated[Path | None, Option(help="Your copy of its templates.tsv.", rich_help_panel="Data")] = None,
     chat: o.Chat = None,
@@ -189,7 +207,7 @@ def audit(
     reports = report or []
     tables = [pairs, keep, cases, queries, text, labels, winogender]
     to_label, sheet = _labelling_sheet_or_worksheet(sheet, tables)
-    o.require_separate([*reports, to_label], [*tables, *(patches or ())])
+    o.require_separate([*reports, to_label], [*tables, system, *(patches or ())])
     from causal_edit.auditing.auditing import audit_request, named_patches, request_for
     from causal_edit.auditing.report import check_report_path
     from causal_edit.auditing.sheets import check_sheet_path, read_labels
@@ -203,7 +221,7 @@ def audit(
     filled_in: Any = labels and read_labels(labels, sheet=sheet, encoding=encoding)
     tabled = any(path.suffix.lower() in (".csv", ".xlsx") for path in reports)
     sampled = to_label or labels or any(path.suffix.lower() == ".html" for path in reports)
-    settings = Settings.among(locals(), generations=generations if sampled else 0, progress=True)
+    settings = Settings.among(locals(), generations=generations if sampled else 0, instruction=True, progress=True)
     named = named_patches(patches)
     request = request_for(settings, named)
     opened, tokenizer = o.open_with_tokenizer(model, device, dtype)
@@ -230,64 +248,8 @@ def inspect(patch: OnePatch, revision: o.Revision = None, as_json: o.Json = Fals
     o.print_json(found._manifest()) if as_json else print(found)
 
 
-@app.command(**with_examples("merge MODEL names.safetensors -o merged"))
-def merge(
-    model: o.Model,
-    patches: Patches,
-    output: Annotated[Path, Option("--output", "-o", help="A new folder for the checkpoint.")],
-) -> None:
-    """Fold patches into an ordinary checkpoint, for engines that run no hooks."""
-    check_writable(output, folder=True)
-    from causal_edit.export import merging
-    from causal_edit.heads.loading import load_for_head, sentence_transformers_class
-    from causal_edit.runtime import applying, loading
-
-    loaded = applying.as_patches(patches)
-    o.quiet_loading()
-    if sentence_transformers_class(model):  # its folder also holds the pooling, the prompts and the length
-        base, extras = load_for_head(model)[0], []
-    else:
-        base = loading.load_model(model)
-        # A model of images needs its processor, which holds the tokenizer if there is one.
-        images = hasattr(base.config, "vision_config") or base.main_input_name == "pixel_values"
-        extras = [loading.load_processor(model) if images else loading.load_tokenizer(model)]
-    with new_folder(output) as folder:
-        for part in (merging.merge(base, loaded), *extras):
-            part.save_pretrained(str(folder))
-    print(f"Wrote {printable(output)}. It loads as the model did, and needs nothing from causal-edit.")
-
-
-@app.command(**with_examples("push names.safetensors owner/name --private"))
-def push(
-    patch: OnePatch,
-    repo: Annotated[str, Argument(help="owner/name on the Hub. It is created if it is new.")],
-    private: Annotated[bool | None, Option("--private/--public", help="For a new repository.")] = None,
-    revision: Annotated[str | None, Option(help="The branch to commit to.")] = None,
-    token: Annotated[str | None, Option(help="Default: HF_TOKEN, or the one from `hf auth login`.")] = None,
-) -> None:
-    """Publish a patch and its model card in one commit."""
-    from causal_edit.patches.record import Patch
-
-    print(printable(Patch.load(patch, token=token).push_to_hub(repo, private=private, revision=revision, token=token)))
-
-
+shipping_commands.register(app)
 app.command(**with_examples("induce MODEL --triples triples.csv --images images -o alt.safetensors"))(
     image_commands.induce
 )
 app.command(**with_examples("score MODEL dog.png 'A dog on a beach' 'Rex, 2019'"))(image_commands.score)
-
-
-@app.command(**with_examples("export MODEL names.safetensors -o adapter"))
-def export(
-    model: o.Model,
-    patch: OnePatch,
-    output: Annotated[Path, Option("--output", "-o", help="A new folder for the adapter.")],
-) -> None:
-    """Write a patch's low-rank edits as a PEFT LoRA adapter."""
-    check_writable(output, folder=True)
-    from causal_edit.export.adapters import export_adapter
-    from causal_edit.patches.record import Patch
-
-    found = Patch.load(patch)
-    export_adapter(o.open_model(model, "cpu", "float32"), found, output)
-    print(f"Wrote {printable(output)}. It loads with peft.PeftModel.from_pretrained.")

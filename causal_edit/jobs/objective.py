@@ -34,13 +34,14 @@ class Objective(ABC):
     learning_rate_scale: ClassVar[float] = 1.0
     # Whether a text that states its class must keep its output. One subspace held constant cannot do that.
     keeps_stated = False
+    tolerates_rounding = False  # whether its score is as good when the model multiplies in bfloat16
 
     def __init__(self, attribute: Attribute, kept: KeptText, scale: float) -> None:
         self.attribute, self.kept, self.head, self.scale = attribute, kept, kept.head, scale
         self.cases = cache(self._cases)
 
     def _cases(self, split: Split, scale: float = 1.0) -> list[Case]:
-        cases = self.attribute.cases(split, scale * self.scale)
+        cases = self.kept.all_cases(split, scale * self.scale)
         return [case for case in cases if self.takes(case, self.head, self.attribute)]
 
     @staticmethod
