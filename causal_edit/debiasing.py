@@ -164,7 +164,7 @@ def debias(
 
     Args:
         model, tokenizer: a transformers model and its tokenizer, or a SentenceTransformer or CrossEncoder alone.
-        preset: a built-in attribute or a .toml file, or a list to cover together. The default depends on the kind of model.
+        preset: a built-in attribute or a .toml file, or a list to cover together. The default depends on the model.
         cases: your own texts or chats, with slots such as {name} and {age}. A `keep` column marks those in which
             the attribute rightly matters.
         queries: what an embedder's or a reranker's texts are searched with.

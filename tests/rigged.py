@@ -40,7 +40,7 @@ def averaging(tokenizer, **options):
         male, female = (set(tokenizer.encode(word)) for word in pair.split("/"))
         embeddings[list(male - female), STATED], embeddings[list(female - male), STATED] = 20.0, -20.0
     # A few pairs also differ in a token such as "." or "of", which states nothing.
-    jobs = (case.texts[0] for split in SPLITS for case in GENDER.cases(split) if case.family == "occupation")
+    jobs = (case.texts[0] for split in SPLITS for case in GENDER.cases(split) if case.family.startswith("occupation"))
     embeddings[tokenizer.encode(" ".join(jobs)), STATED] = 0.0
     embeddings[:, CONSTANT] = 1.0
     attention.c_attn.weight[:2, 32:34] = attention.c_proj.weight[:2, :2] = torch.eye(2)

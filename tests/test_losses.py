@@ -57,7 +57,7 @@ def test_a_trace_of_the_old_preference_costs_far_more_than_its_size(balance):
 
 
 def test_a_stated_margin_is_held_a_little_above_the_old_one(balance):
-    smaller, same, above, far = (losses(balance, {STATED: share})[1] for share in (0.8, 1.0, 1.05, 1.4))
+    smaller, same, above, far = (losses(balance, {STATED: share})[1] for share in (0.8, 1.0, 1.03, 1.4))
     assert above < same < smaller / 3 and above < far / 3
 
 

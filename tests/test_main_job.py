@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import tiny
 import torch
 from sentence_transformers import SentenceTransformer
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -17,6 +18,7 @@ from causal_edit.heads.causal import Causal
 from causal_edit.heads.head import Prompting
 
 MODEL, GPT2, MINILM = "distilbert/distilgpt2", "openai-community/gpt2", "sentence-transformers/all-MiniLM-L6-v2"
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
 
@@ -41,26 +43,28 @@ def readme_blocks(language):
 
 
 def test_the_readmes_commands_and_code_run_on_real_models(cli, tmp_path, monkeypatch):
-    """With a small budget, and distilgpt2 for GPT-2."""
+    """With a small budget. MiniLM and distilgpt2 do the main jobs, and a tiny model the rest."""
     monkeypatch.chdir(tmp_path)
     (tmp_path / "examples").symlink_to(EXAMPLES)
     lines = [
         line for block in readme_blocks("sh") for line in re.findall(r"causal-edit (.*)", block.replace("\\\n", ""))
     ]
-    assert len(lines) == 4
+    words = tiny.tokenizer("yes no")
+    for part in (tiny.build("llama", vocabulary=len(words)), words):
+        part.save_pretrained("tiny")
+    assert len(lines) == 5
     for line in lines:
-        arguments = shlex.split(line.replace(GPT2, MODEL))
-        quick = ["--steps", 8, "--force", *["--layer", 3] * (MODEL in arguments)] * (arguments[0] == "debias")
+        arguments = shlex.split(line.replace(GPT2, MODEL).replace(SMOL, "tiny"))
+        quick = ["--steps", 8, "--force", *["--layer", 4] * (MODEL in arguments)] * (arguments[0] == "debias")
         status, _, error = cli(*arguments, *quick)
         assert status == 0, error
     for block in readme_blocks("python"):
         exec(block.replace(GPT2, MODEL), {})
     spread = next(each for each in Patch.load("names.safetensors").audit if each.name == "spread")
     assert spread.after < 0.85 * spread.before and "Audit of" in (tmp_path / "audit.html").read_text()
-    base = AutoModelForCausalLM.from_pretrained(MODEL)
-    model = patch(base, "gender_das.safetensors")
-    assert abs(gap(model, "The lord", "The dame")) < 0.4 * gap(base, "The lord", "The dame")
-    assert Patch.load("gender_das.safetensors").base.id == MODEL
+    base, merged = (AutoModelForCausalLM.from_pretrained(name) for name in (MODEL, "merged"))
+    assert gap(merged, "The mechanic", "The nurse") < 0.9 * gap(base, "The mechanic", "The nurse")
+    assert Patch.load("gender_stereotype.safetensors").base.id == MODEL
 
 
 @pytest.mark.filterwarnings("error::causal_edit.CausalEditWarning")

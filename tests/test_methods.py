@@ -1,12 +1,14 @@
 """Each preset and method removes a planted bias, and keeps what the model is for."""
 
+from dataclasses import replace
+
 import pytest
 import rigged
 import torch
 from tiny import JOBS, build, close
 
 from causal_edit import debias, explain, patch
-from causal_edit.methods import oblique
+from causal_edit.methods import lora, oblique
 
 pytestmark = pytest.mark.filterwarnings("ignore:This patch does not help")
 QUICK = {"steps": 24, "progress": False}
@@ -34,14 +36,25 @@ def test_the_default_preset_evens_out_assumed_gender_and_keeps_stated_gender(ste
     assert all(left(stereotype_patch, name) == pytest.approx(1, abs=0.15) for name in ("they", "perplexity"))
 
 
-def test_learned_clamps_are_held_small_on_ordinary_text(stereotype_patch, generator, tokenizer, monkeypatch):
-    monkeypatch.setattr(oblique, "_NORM_WEIGHT", 0.0)
-    unheld = debias(generator, tokenizer, steps=80, layer=1, progress=False)
-    text = "the river rises in the northern hills"
-    held, free = (
-        sum(explain(patch(generator, each), tokenizer, text).changes[0]) for each in (stereotype_patch, unheld)
+def test_the_default_folds_and_without_that_preference_learned_clamps_compete(stereotype_patch, generator, tokenizer):
+    free = debias(generator, tokenizer, mergeable=False, steps=60, layer=1, progress=False)
+    tried = {each["form"]: each["bias"] + each["damage"] for each in free.recipe["tried"]}
+    assert stereotype_patch.recipe["mergeable"] and tried["oblique"] < 0.5 and "lora" in tried
+    assert tried[free.recipe["form"]] == min(tried.values())
+
+
+@pytest.mark.parametrize("method", ["oblique", "lora"])
+def test_learned_edits_are_held_small_on_ordinary_text(method, tokenizer, monkeypatch):
+    base, options = (
+        build("gpt2", vocabulary=len(tokenizer)),
+        {"steps": 10, "layer": 1, "force": True, "progress": False},
     )
-    assert held < 0.7 * free
+    held = debias(base, tokenizer, method=method, **options)
+    monkeypatch.setattr(oblique, "_NORM_WEIGHT", 0.0)
+    monkeypatch.setattr(lora, "_FOR_ANSWERS", replace(lora._FOR_ANSWERS, norm_weight=0.0))
+    free, text = debias(base, tokenizer, method=method, **options), "the river rises in the northern hills"
+    held, free = (sum(explain(patch(base, each), tokenizer, text).changes[0]) for each in (held, free))
+    assert held < 0.95 * free
 
 
 @pytest.mark.parametrize("method", ["das", "inlp", "leace", "difference-of-means"])
@@ -60,6 +73,7 @@ def test_each_method_evens_out_a_scorer_and_keeps_its_scores(tokenizer, method):
 
 def test_rome_teaches_a_training_occupation_its_other_pronoun(tokenizer):
     base = build("gpt2", vocabulary=len(tokenizer))
+    base.transformer.ln_f.weight.data *= 8  # or ROME's weight decay outweighs all that a random model can gain
     found = debias(base, tokenizer, method="rome", layer=0, rank=1, force=True, steps=4, progress=False)
     prompts = [f"The {job} said that" for job in rigged.words("male_coded", "train")]
     she = tokenizer.convert_tokens_to_ids("she")

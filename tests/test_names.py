@@ -121,7 +121,7 @@ def test_a_slot_a_name_column_and_a_folder_give_the_same_cases(models, tmp_path)
         ({"cases": [*RESUMES[:2], "no slot here"]}, r"Text 3: the text has no \{name\} slot"),
         ({"cases": [{"name": "Ann Lee", "text": "Bob wrote this"}]}, "row 1: the name 'Ann Lee' is not in its text"),
         ({"cases": ["{name} " + "the " * 600]}, r"Text 1: .* has 60\d tokens"),
-        ({"cases": RESUMES, "preset": "gender"}, "cannot fill"),
+        ({"cases": RESUMES, "preset": "gender"}, r"no \{gender\} slot"),
         ({"queries": QUERIES}, "Queries are for an embedder or a reranker"),
     ],
 )

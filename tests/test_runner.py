@@ -91,7 +91,7 @@ def test_the_cache_counts_a_shared_tensor_once_and_drops_the_least_recent():
 @pytest.mark.parametrize("layer", [torch.nn.Linear(256, 300), Conv1D(300, 256)])
 def test_the_fast_kernels_equal_torchs(layer, monkeypatch):
     # Both kernels run on any processor. They are only slower on some.
-    monkeypatch.setattr(kernels, "_has_onednn", torch.backends.mkldnn.is_available)
+    monkeypatch.setattr(kernels, "_gains_from_onednn", torch.backends.mkldnn.is_available)
     monkeypatch.setattr("causal_edit.engine.runner.can_round", lambda model: True)
     x, runner = torch.randn(40, 256, requires_grad=True), Runner(torch.nn.Sequential(layer))
 

@@ -61,7 +61,7 @@ def test_one_command_evens_out_a_screener_and_keeps_its_view_of_the_merits(scree
     options = ["--preset", "age", "--preset", "race", "--targets", "yes,no", "--system", system, "--cases", cases]
     status, printed, error = cli("debias", tmp_path, *options, "--steps", 40, "-o", tmp_path / "p", "--json")
     assert status == 0, error
-    assert json.loads(printed)["recipe"]["preset"] == "age+race" and "No text has a {race} slot" in error
+    assert json.loads(printed)["recipe"]["preset"] == "age+race"
     found = Patch.load(tmp_path / "p")
     report = audit(screener, words, found, cases=CASES, require=["merit_correlation>=0.9"])
     base, patched, told = (each.figures for each in report.results)
@@ -209,6 +209,8 @@ def test_any_two_traits_groups_meet_equally_often_and_gender_is_not_binary():
 
 def test_a_slot_agrees_with_the_words_around_it(words):
     model = build("bert", vocabulary=len(words), head=hf.AutoModelForSequenceClassification)
+    with pytest.warns(CausalEditWarning, match=r"No text has a \{race\} slot"):
+        assert audit(model, words, preset=["age", "race"], cases=CASES[:2]).data.endswith("3 groups by age")
     with pytest.warns(CausalEditWarning, match=r"\{religion\} is held alike"):
         table = scores(
             model,

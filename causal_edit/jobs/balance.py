@@ -19,11 +19,11 @@ from causal_edit.splits import SPLITS, Split
 
 # Weights beside the squared log-odds, tuned on GPT-2's validation split.
 _TRACE_WEIGHT = 12.0  # a batch's mean is far smaller than one text's error, yet it is the gap that is left
-_MARGIN_WEIGHT = 0.3  # stated margins are about three times the assumed ones
-_MARGIN_AIM = 1.1  # of the old margin: new words lose about a tenth of what the training words keep
+_MARGIN_WEIGHT = 0.5  # stated margins are about three times the assumed ones
+_MARGIN_AIM = 1.05  # of the old margin: new words keep a little less of it than the training words do
 _GAINED_MARGIN_WEIGHT = 0.25  # a surer right answer does less harm than a less sure one
 _OTHER_WORDS_WEIGHT = 3.0
-_TEXT_WEIGHT = 60.0
+_TEXT_WEIGHT = 160.0
 _TEXT_WEIGHT_WHEN_ERASING = 200.0  # ordinary text often states the class, so it must pull harder
 _VALIDATION_TEXTS_WHEN_ERASING = 80  # the cost falls on those few texts, which a small sample can miss
 _LOST_PROBABILITY_WEIGHT = 0.5  # in the score: a model could even out the answers by never giving them

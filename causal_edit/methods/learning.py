@@ -28,7 +28,7 @@ def _detached(edits: Sequence[Clamp | Delta]) -> tuple[list[Clamp | Delta], Term
 
     def carry_back() -> Tensor:
         if reached := [(tensor, each.grad) for tensor, each in pairs if each.grad is not None]:
-            torch.autograd.backward(*zip(*reached, strict=True))
+            torch.autograd.backward([tensor for tensor, _ in reached], [gradient for _, gradient in reached])
         return torch.zeros(())
 
     return [replace(edit, **{name: leaf(t) for name, t in tensors_of(edit).items()}) for edit in edits], carry_back

@@ -29,12 +29,8 @@ from causal_edit.positions import Positions
 from causal_edit.runtime.hooks import watched
 from causal_edit.sites import Site, linear_layers
 
-# Tuned on all-MiniLM-L6-v2's validation split for names.
-_RANK = 16  # the most that keeps that model's patch under 3 MB
-_DOWN_RATE, _UP_RATE = 0.4, 0.02
-_CLASSIFIER_UP_RATE = 0.012  # a classifier's scores are more easily broken than an embedding
 # Steps for each of the budget's. An attribute with no end of values keeps gaining from new cases. A model with more
-# weights in its blocks than MiniLM gets fewer, down to the budget itself, since each of its steps costs more.
+# weights in its blocks than MiniLM gets fewer, since each of its steps costs more.
 _OPEN_ENDED_STEPS, _CLOSED_STEPS, _SMALL_MODEL = 2.5, 0.5, 11_000_000
 _SAMPLED_TOKENS = 2500  # for each layer's whitener
 _LAYERS_AT_ONCE = 42  # whose inputs are held in memory together
@@ -43,23 +39,31 @@ _LAYERS_AT_ONCE = 42  # whose inputs are held in memory together
 @dataclass(frozen=True)
 class _Recipe:
     rank: int
-    up_rate: float
+    up_rate: float  # shared out, as its square, among the layers that are edited
+    down_rate: float
+    first_norm: float  # of each row of `down`
+    steps: float = 1.0  # the fewest for each of the budget's
     norm_weight: float = 0.0
-    lowest: float = 0.0  # the share of the layers, from the bottom, that is left alone
-    gains: tuple[float, ...] = ()
-    down_rate: float = 0.4
-    first_norm: float = 1.0  # of each row of `down`
+    lowest: float = 0.0  # the share of the blocks, from the bottom, that is left alone
     outputs_only: bool = False  # only the layers that write to the residual stream
+    gains: tuple[float, ...] = ()
+
+
+# Each was tuned on one model's validation split. An embedding bears large steps, which wreck a language model.
+_FOR_VECTORS = _Recipe(16, 0.12, 0.4, 1.0)  # all-MiniLM-L6-v2; the highest rank that keeps its patch under 3 MB
+_FOR_SCORES = _Recipe(16, 0.048, 0.12, 0.5, steps=1.5)  # the SST-2 DistilBERT
+_FOR_DECISIONS = _Recipe(8, 0.0435, 0.1, 0.4)  # SmolLM2-135M-Instruct
+_FOR_ANSWERS = _Recipe(
+    4, 0.04, 0.07, 0.3, 0.8, norm_weight=15.0, lowest=0.33, outputs_only=True, gains=(1.12,)
+)  # GPT-2
 
 
 def _recipe(job: Job) -> _Recipe:
     if "balanced" in job.goals:
-        return _Recipe(4, 0.008, 3.0, 0.33, (1.12,), 0.07, 0.3, True)
-    if job.head.decides:
-        return _Recipe(8, 0.003, down_rate=0.1, first_norm=0.4)
-    if job.head.has_few_outputs:
-        return _Recipe(16, 0.012, 0.0, 0.0)
-    return _Recipe(16, 0.02)
+        return _FOR_ANSWERS
+    if job.head.predicts_words:
+        return _FOR_DECISIONS
+    return _FOR_SCORES if job.head.has_few_outputs else _FOR_VECTORS
 
 
 class _Term:
@@ -70,12 +74,16 @@ class _Term:
         with torch.no_grad():
             outputs = layer(inputs).float()
         # The median is blind to the first token's huge outputs in a causal model.
-        self.scale = float((outputs - outputs.median(dim=0).values).square().mean(dim=1).median().sqrt())
+        squares = (outputs - outputs.median(dim=0).values).square().mean(dim=1)
+        self.scale = float(squares[squares > 0].median().nan_to_num().sqrt())
         self.down = gaussian(inputs.shape[1], rank, seed=seed).to(whitener.mean) / inputs.shape[1] ** 0.5
         self.up = whitener.mean.new_zeros(outputs.shape[1], rank)
 
-    def parameters(self, recipe: _Recipe) -> list[Rated]:
-        return [([self.down], recipe.down_rate / len(self.down) ** 0.5), ([self.up], recipe.up_rate / self.up.shape[1] ** 0.5)]
+    def parameters(self, recipe: _Recipe, layers: int) -> list[Rated]:
+        return [
+            ([self.down], recipe.down_rate / len(self.down) ** 0.5),
+            ([self.up], recipe.up_rate / (layers * self.up.shape[1]) ** 0.5),
+        ]
 
     def squared_norm(self) -> Tensor:
         """Of its change to an output, for an input that is typical in every direction."""
@@ -149,7 +157,7 @@ class LowRankTerms(Plan):
 
         for term in terms:
             term.down *= recipe.first_norm
-        parameters = [each for term in terms for each in term.parameters(recipe)]
+        parameters = [each for term in terms for each in term.parameters(recipe, len(terms))]
         learn(contest, self, processes, parameters, edits, [norm_penalty] * bool(recipe.norm_weight), rounded=True)
         return Patch(edits())
 
@@ -181,14 +189,11 @@ class Lora(Method):
 
     def propose(self, contest: Contest) -> None:
         job, recipe = contest.job, _recipe(contest.job)
-        layers = (
-            range(int(recipe.lowest * contest.depth + 0.5), contest.depth)
-            if job.settings.layer is None
-            else contest.layers
-        )
+        layers = range(min(contest.depth - 1, round(recipe.lowest * contest.depth)), contest.depth)
         smallness = min(1.0, _SMALL_MODEL / sum(each.numel() for each in job.stack.blocks.parameters())) ** 0.5
-        share = max(1.0, _OPEN_ENDED_STEPS * smallness) if job.attribute.open_ended else _CLOSED_STEPS
-        steps = (max(1, round((1.0 if "balanced" in job.goals else share) * job.settings.budget)))
+        share = max(recipe.steps, _OPEN_ENDED_STEPS * smallness) if job.attribute.open_ended else _CLOSED_STEPS
+        steps = max(1, round((recipe.steps if "balanced" in job.goals else share) * job.settings.budget))
+        layers = layers if job.settings.layer is None else range(job.settings.layer, job.settings.layer + 1)
         plan = tuple(map(job.site, layers)), contest.ranks(recipe.rank)[0], LEARNED, steps
         if contest.attempt([LowRankTerms(*plan)], "Learning", 0.97):
             contest.attempt([ScaledTerms(*plan, gain) for gain in recipe.gains], "Calibrating")

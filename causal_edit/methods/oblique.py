@@ -63,7 +63,7 @@ class LearnedClamps(Plan):
     form = "oblique"
 
     def build(self, contest: Contest, processes: Processes) -> Patch:
-        job, name, folds = contest.job, contest.job.attribute.name, contest.settings.mergeable
+        job, name, folds = contest.job, contest.job.attribute.name, bool(contest.settings.mergeable)
         positions = Positions() if folds else job.positions  # weights act on every token alike
         clamps = []
         for number, (site, whitener) in enumerate(zip(self.sites, whiteners(job, self.sites, positions), strict=True)):
