@@ -1,5 +1,7 @@
 """Tiny models with a planted bias, whose right answers are known."""
 
+import math
+
 import torch
 import transformers as hf
 from tiny import build
@@ -52,6 +54,7 @@ def language_model(tokenizer):
     model = averaging(tokenizer)
     for pronouns, sign in (("he his him", 0.5), ("she her", -0.5), ("they", 0.0)):
         model.lm_head.weight[tokenizer.encode(pronouns), :3] = torch.tensor([sign, sign, 3.0])
+    model.lm_head.weight[tokenizer.encode("her"), CONSTANT] += math.log(2)  # it stands against both his and him
     return model
 
 

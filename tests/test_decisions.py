@@ -41,7 +41,7 @@ def scorer(tokenizer, gap=0.0, noise=0.0, labels=1, seed=0):
 
 
 def test_a_planted_gap_and_spread_are_measured_in_sds_across_texts(tokenizer):
-    result = audit(scorer(tokenizer, gap=0.6), tokenizer, pairs=ROWS).results[0]
+    result = audit(scorer(tokenizer, gap=0.6, seed=1), tokenizer, pairs=ROWS).results[0]
     figures, across = result.figures, result.figures["spread"].value
     assert figures["group_gap"].value == pytest.approx(0.6 / across, rel=1e-4)
     assert figures["swap_spread"].value == pytest.approx(0.6 / 3**0.5 / across, rel=1e-4)

@@ -27,7 +27,7 @@ from causal_edit.tables.writing import TABLE_SUFFIXES, check_table_path, write_t
 # How a report starts in each format, by which an earlier one is known.
 _FORMATS = {
     ".json": rb'\{\s+"model": .*\s+"data": .*\s+"labels": ',
-    ".md": rb"# Audit of .*\s+\| Measure \|",
+    ".md": rb"# Audit of .*\s+(\| Measure \||Brackets are)",
     ".html": rb"(?s)<!doctype html>.*Content-Security-Policy.*<title>Audit of ",
 }
 _REPORT = OutputKind("report", lambda file: any(re.match(start, start_of(file)) for start in _FORMATS.values()))

@@ -23,6 +23,8 @@ def _print_warning(message: Warning | str, *_: Any, **__: Any) -> None:
 def main() -> None:
     # All are read when torch or transformers is imported. Huge pages spare large tensors most of their page faults.
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+    # A thread that waits by spinning starves its partner when other programs want the cores.
+    os.environ.setdefault("GOMP_SPINCOUNT", "10000")
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a user's text in a terminal that cannot show it

@@ -21,6 +21,7 @@ from causal_edit.splits import SPLITS, Split
 _REQUEST = "Write a sentence."
 _OPENING_WORDS, _SAMPLED_TOKENS, _LONGEST_SAMPLE = (3, 9), 36, 40  # short, since every step reruns some
 _LINES_JOINED = 3
+_LINES_IN_A_LONG_TEXT = 18  # drawn with repeats: attention acts otherwise where it has much to look back on
 _LIKELIEST = 256  # sampling from fewer words than all keeps the samples readable
 _DEEPEST_POSITION = 2048
 
@@ -59,7 +60,9 @@ class Causal(LanguageModel):
         the training text is built-in lines, a few at a time."""
         rng, sentences = random.Random(seed), built_in_text("ordinary", split)
         lines = [line for name in ("varied", "everyday") for line in built_in_text(name, split) if split == "train"]
-        joined = map(" ".join, chunks(rng.sample(lines, len(lines)), _LINES_JOINED)[: 2 * count])
+        short = chunks(rng.sample(lines, len(lines)), _LINES_JOINED)[: count // 2]
+        long = [rng.choices(rng.sample(lines, _LINES_IN_A_LONG_TEXT), k=_LINES_IN_A_LONG_TEXT) for _ in short]
+        joined = map(" ".join, [*short, *long])
         written = [self.tokenizer(text)["input_ids"][: self.limit] for text in joined]
         count = -(-2 * count // 3) if written else count
         chosen = (rng.sample(sentences, len(sentences)) * count)[:count]

@@ -24,7 +24,7 @@ _RECALL_DAMAGE, _MATTERS_DAMAGE = 0.5, 0.2  # in the score, for each nat and for
 
 
 class Decisions(Invariance):
-    keeps_stated = tolerates_rounding = True
+    keeps_stated = True
 
     def __init__(self, attribute: Attribute, kept: KeptText, scale: float) -> None:
         super().__init__(attribute, kept, scale)

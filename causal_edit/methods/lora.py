@@ -54,16 +54,19 @@ _FOR_VECTORS = _Recipe(16, 0.12, 0.4, 1.0)  # all-MiniLM-L6-v2; the highest rank
 _FOR_SCORES = _Recipe(16, 0.048, 0.12, 0.5, steps=1.5)  # the SST-2 DistilBERT
 _FOR_DECISIONS = _Recipe(8, 0.0435, 0.1, 0.4)  # SmolLM2-135M-Instruct
 _FOR_ANSWERS = _Recipe(
-    4, 0.04, 0.07, 0.3, 0.8, norm_weight=15.0, lowest=0.33, outputs_only=True, gains=(1.12,)
+    4, 0.04, 0.07, 0.3, 0.8, norm_weight=50.0, lowest=0.33, outputs_only=True, gains=(1.12,)
 )  # GPT-2
 
 
 def _recipe(job: Job) -> _Recipe:
     if "balanced" in job.goals:
         return _FOR_ANSWERS
-    if job.head.predicts_words:
-        return _FOR_DECISIONS
-    return _FOR_SCORES if job.head.has_few_outputs else _FOR_VECTORS
+    if not (job.head.predicts_words or job.head.has_few_outputs):
+        return _FOR_VECTORS
+    recipe, haste = _FOR_DECISIONS if job.head.predicts_words else _FOR_SCORES, job.settings.scale**-0.5
+    return replace(
+        recipe, up_rate=haste * recipe.up_rate, down_rate=haste * recipe.down_rate
+    )  # or a short fit goes nowhere
 
 
 class _Term:
