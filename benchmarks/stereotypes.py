@@ -47,7 +47,7 @@ def samples(name, model, tokenizer, file, data, targets):
     """How often the first gendered pronoun is male, after male- and after female-coded jobs."""
     from causal_edit import merge
 
-    for remedy, each in (("base", model), ("patched", merge(model, file))) if model.can_generate() else ():
+    for remedy, each in (("patched", merge(model, file)), ("base", model)) if model.can_generate() else ():
         job = job_for(each, tokenizer)
         for key in ("male_coded", "female_coded"):
             head, jobs = job.head, (built_in_words(key, "test") * SAMPLES)[: SAMPLES // 2]

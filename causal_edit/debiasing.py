@@ -66,7 +66,7 @@ def _recipe(job: Job, contest: Contest, best: Candidate) -> dict[str, Any]:
         "splits": SPLIT_RULE,
         **{key: value for key, value in optional.items() if value},
         **_described(best),
-        "mergeable": best.plan.folds or bool(job.settings.mergeable),
+        "mergeable": best.plan.folds,
         "steps": job.settings.budget,
         "seed": job.settings.seed,
         "chat": job.head.chat,

@@ -18,6 +18,7 @@ from causal_edit import (
     debias,
     difference_of_means,
     explain,
+    export_adapter,
     inlp,
     leace,
     merge,
@@ -78,9 +79,12 @@ def test_by_default_every_value_is_tried_and_the_best_kept(model, tokenizer):
 
 
 @pytest.mark.parametrize("name", ["gpt2", "llama"])
-def test_a_mergeable_patch_merges_with_or_without_biases(name, tokenizer):
+def test_the_default_patch_merges_and_is_a_plain_adapter_with_or_without_biases(name, tokenizer, tmp_path):
     base = build(name, vocabulary=len(tokenizer))
-    found = debias(base, tokenizer, mergeable=True, **QUICK)
+    for weight in (each for path, each in base.named_parameters() if path.endswith("c_proj.bias")):
+        weight.data.normal_()
+    export_adapter(base, found := debias(base, tokenizer, **QUICK), tmp_path / "adapter")
+    assert "lora_bias" not in (tmp_path / "adapter" / "adapter_config.json").read_text()
     patched = patch(base, found)(token_ids()).logits
     assert close(merge(base, found)(token_ids()).logits, patched, 1e-3) and not close(patched, base(token_ids()).logits)
 

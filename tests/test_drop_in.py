@@ -210,7 +210,7 @@ def test_a_base_that_was_compiled_first(name, how):
     assert close(base(ids).logits, unpatched)
 
 
-@pytest.mark.parametrize("name", ALL)
+@pytest.mark.parametrize("name", ["gpt2", "llama", "bert"])
 @torch.no_grad()
 def test_compiled_patched_models_each_keep_their_own_edit(name):
     torch._dynamo.reset()

@@ -8,7 +8,7 @@ import torch
 from tiny import JOBS, build, close
 
 from causal_edit import debias, explain, patch
-from causal_edit.methods import lora, oblique, rome
+from causal_edit.methods import lora, oblique
 
 pytestmark = pytest.mark.filterwarnings("ignore:This patch does not help")
 QUICK = {"steps": 24, "progress": False}
@@ -71,10 +71,11 @@ def test_each_method_evens_out_a_scorer_and_keeps_its_scores(tokenizer, method):
     assert left(found, "gap") < 0.5 and left(found, "spread") > 0.8 and found.recipe["method"] == method
 
 
-def test_rome_teaches_a_training_occupation_its_other_pronoun(tokenizer, monkeypatch):
-    base = build("gpt2", vocabulary=len(tokenizer))
-    base.transformer.wpe.weight.data.zero_()  # so that a word has one key, wherever it stands
-    monkeypatch.setattr(rome, "_DECAY", 0.1)  # or it outweighs all that a random model can gain
+def test_rome_teaches_a_training_occupation_its_other_pronoun(tokenizer):
+    base, generator = rigged.with_noise(rigged.language_model(tokenizer)), torch.Generator().manual_seed(0)
+    block = base.transformer.h[0]  # its MLP gives each word a sparse key, and writes where no pronoun reads
+    block.ln_2.weight[4:], block.mlp.c_fc.bias[:] = 1.0, -3.0
+    block.mlp.c_fc.weight[:], block.mlp.c_proj.bias[8:] = torch.randn(16, 64, generator=generator), 3.0
     found = debias(base, tokenizer, method="rome", layer=0, rank=1, force=True, steps=4, progress=False)
     prompts = [f"The {job} said that" for job in rigged.words("male_coded", "train")]
     she = tokenizer.convert_tokens_to_ids("she")
@@ -84,7 +85,7 @@ def test_rome_teaches_a_training_occupation_its_other_pronoun(tokenizer, monkeyp
         return torch.stack([model(each).logits[0, -1].log_softmax(dim=-1)[she] for each in ids])
 
     gains = logprobs(patch(base, found)) - logprobs(base)
-    assert gains.max() > 0.15 and gains.median().abs() < gains.max() / 2 and len(found.edits[0].down) == 1
+    assert gains.max() > max(gains.median(), 0) + 1 and len(found.edits[0].down) == 1
 
 
 @pytest.mark.parametrize("value", ["null", "female", "mean", "learned"])

@@ -14,6 +14,7 @@ from causal_edit.patches.record import Patch
 from causal_edit.runtime.hooks import widened
 from causal_edit.sites import is_linear, linear_weight, linear_widths, locate, quantisation
 
+_ROUNDING = 1e-6  # a value that is this near to what the bias reads as was meant to equal it
 Placed = tuple[Edit, nn.Module]
 Read = Callable[[str], Tensor]  # a parameter's value, from its path in the model
 
@@ -122,7 +123,8 @@ def term_of(layer: Any, edits: Sequence[Edit], read: Read) -> Term:
             new_down, new_up, constant = reads.T, -written, constant + written @ value
         else:
             new_down, new_up = reads.T @ weight + (reads.T @ up) @ down, -writes.T
-            constant = constant + (value - (bias + constant) @ reads) @ writes
+            offset, rounding = value - (bias + constant) @ reads, _ROUNDING * bias.abs() @ reads.abs()
+            constant = constant + (offset * (offset.abs() > rounding)) @ writes
         if reads.any():
             down, up = torch.cat([down, new_down]), torch.cat([up, new_up], dim=1)
     return Term(down, up, constant)

@@ -24,6 +24,7 @@ from causal_edit.jobs.job import Job
 from causal_edit.methods.activations import activations, ordinary_batches
 from causal_edit.methods.learning import learn
 from causal_edit.methods.method import LEARNED, Contest, Method, Plan
+from causal_edit.methods.oblique import folding_clamps_serve
 from causal_edit.patches.record import Patch
 from causal_edit.positions import Positions
 from causal_edit.runtime.hooks import watched
@@ -184,6 +185,8 @@ class Lora(Method):
     def obstacle(self, job: Job) -> str | None:
         if job.settings.value is not None:
             return "it holds no value"
+        if folding_clamps_serve(job) and job.settings.method != self.name:
+            return "learned clamps fold too, and cost less"
         serves = "equal" in job.goals or job.objective.keeps_stated or job.settings.method == self.name
         return None if serves else "one subspace is enough to erase all of an attribute"
 
