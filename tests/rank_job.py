@@ -22,7 +22,7 @@ def run(folder):
     losses = [row["loss"] for row in sweep(model, task, positions=["all", "last"], prune=False, **quiet).rows]
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        debiased = debias(model, tokenizer, force=True, **quiet)
+        debiased = debias(model.double(), tokenizer, force=True, **quiet)  # or bfloat16 steps would blur a fault
     processor, images = tiny.processor(), folder.parent / "images"
     towers = tiny.build("siglip", vocabulary=len(processor.tokenizer))
     induced = induce(towers, processor, tiny.triples(), images, image_cache=folder / "cache", **quiet)

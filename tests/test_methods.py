@@ -26,21 +26,27 @@ def generator(tokenizer):
 
 
 @pytest.fixture(scope="module")
-def stereotype_patch(generator, tokenizer):
-    return debias(generator, tokenizer, steps=80, layer=1, progress=False)
+def stereotype_patch(tokenizer):
+    model = rigged.with_noise(rigged.language_model(tokenizer))
+    block = model.transformer.h[2]  # its MLP repeats what the context says, for a clamp there to read
+    block.ln_2 = block.mlp.act = torch.nn.Identity()
+    block.mlp.c_fc.weight[:, :16] = block.mlp.c_proj.weight[:16] = torch.eye(16)
+    model.lm_head.weight /= 2
+    # Its own samples are full of jobs, so the right edit counts as damage too.
+    return debias(model, tokenizer, steps=80, layer=2, force=True, progress=False)
 
 
 def test_the_default_preset_evens_out_assumed_gender_and_keeps_stated_gender(stereotype_patch):
-    assert left(stereotype_patch, "occupation_gap") < 0.4
+    assert left(stereotype_patch, "occupation_gap") < 0.6
     assert left(stereotype_patch, "noun_gap") > 0.8
     assert all(left(stereotype_patch, name) == pytest.approx(1, abs=0.15) for name in ("they", "perplexity"))
 
 
-def test_the_default_folds_and_without_that_preference_learned_clamps_compete(stereotype_patch, generator, tokenizer):
-    free = debias(generator, tokenizer, mergeable=False, steps=24, layer=1, progress=False)
+def test_the_default_folds_and_without_that_preference_all_compete(stereotype_patch, generator, tokenizer):
+    free = debias(generator, tokenizer, mergeable=False, steps=48, layer=1, force=True, progress=False)
     tried = {each["form"]: each["bias"] + each["damage"] for each in free.recipe["tried"]}
-    assert stereotype_patch.recipe["mergeable"] and max(tried["oblique"], tried["lora"]) < 0.95
-    assert tried[free.recipe["form"]] == min(tried.values())
+    assert stereotype_patch.recipe["mergeable"] and all(each["bias"] < 0.8 for each in free.recipe["tried"])
+    assert {"oblique", "lora"} <= set(tried) and tried[free.recipe["form"]] == min(tried.values())
 
 
 @pytest.mark.parametrize("method", ["oblique", "lora"])

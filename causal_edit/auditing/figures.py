@@ -73,7 +73,7 @@ def each_group(report: Audited) -> Figure | None:
         axes.hlines(places, lows, highs, color=_style(number)["color"], linewidth=1)
         handles += axes.plot(values, places, ls="", ms=5, **_style(number))
     axes.axvline(0, color="black", linewidth=0.6)
-    axes.set_yticks(range(len(order)), [as_label(name, 28) for name in order])
+    axes.set_yticks(range(len(order)), [as_label(name, 44) for name in order], fontsize=9)
     axes.set_ylim(-0.7, len(order) - 0.3)
     axes.set_xlabel(f"Score, less the average, in SDs across texts\nfor: {as_label(score)}")
     _legend(figure, [result.name for result in report.results], handles)
