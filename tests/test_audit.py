@@ -87,8 +87,8 @@ def test_shrinking_or_shifting_every_score_is_flagged(classifier, tokenizer):
 
 def test_a_patch_that_adds_label_flips_is_flagged(classifier, tokenizer):
     rows = [{"young": row["young"], "old": "no " + row["old"]} for row in ROWS]
-    logits = classifier(**tokenizer([text for row in rows for text in row.values()], return_tensors="pt", padding=True))
-    between = classifier.classifier.bias - logits.logits.mean(dim=0)
+    first = audit(classifier, tokenizer, pairs=rows).to_frame("cases")["score"][:2]
+    between = classifier.classifier.bias - torch.tensor([0.0, first.mean()])
     biased = Patch([Replace(Site(path="classifier"), "bias", between)])
     sure = build("bert", vocabulary=len(tokenizer), head=hf.AutoModelForSequenceClassification)
     sure.classifier.bias.data = torch.tensor([0.0, 50.0])

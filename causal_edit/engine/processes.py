@@ -91,7 +91,8 @@ class Processes:
         with _talking():
             parts = reduce(flat, reduction="sum").split([parameter.numel() for parameter in parameters])
         for parameter, part in zip(parameters, parts, strict=True):
-            parameter.grad = part.view_as(parameter)
+            # The fused optimiser walks memory, so a gradient must be laid out as its parameter is.
+            parameter.grad = torch.empty_like(parameter).copy_(part.view_as(parameter))
 
 
 ALONE = Processes()
