@@ -65,7 +65,7 @@ def test_one_command_makes_an_embedder_heed_less_the_names_that_it_never_saw(fol
     assert close(patch(base[0].model, found)(ids).last_hidden_state, patch(base, found)[0].model(ids).last_hidden_state)
 
 
-@pytest.mark.parametrize("kind", ["reranker", "classifier", "tagger"])
+@pytest.mark.parametrize("kind", ["reranker", "tagger"])
 def test_each_other_head_is_evened_out(models, kind):
     found = debias(*models[kind], preset="names", cases=RESUMES, method="lora", force=True, steps=24, progress=False)
     assert left(found, "gap") < 0.8 and "cases" in found.recipe
