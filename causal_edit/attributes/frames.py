@@ -84,6 +84,11 @@ def unseen_texts(own: Mapping[Split, Sequence[Frame]], fingerprint: str | None, 
     return "But the patch was fitted on some of these texts, so try new ones too."
 
 
+def phrase_lists(phrases: Mapping[str, str]) -> dict[str, list[str]]:
+    """From a preset file, where entries are separated by |."""
+    return {name: [each.strip() for each in text.split("|")] for name, text in phrases.items()}
+
+
 class Phrases:
     """Fills a template's phrases. Each is drawn once, so that a frame and its query agree."""
 

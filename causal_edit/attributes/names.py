@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from causal_edit.attributes.attribute import Attribute, Case, Goal, fingerprint_of
-from causal_edit.attributes.frames import Frame, OwnFrames, Phrases, unseen_texts, with_name_slots
+from causal_edit.attributes.frames import Frame, OwnFrames, Phrases, phrase_lists, unseen_texts, with_name_slots
 from causal_edit.attributes.ordinary import built_in_text
 from causal_edit.attributes.people import SEXES, People, Style, slots_of
 from causal_edit.attributes.preset_file import NamesFile
@@ -35,7 +35,7 @@ class Names(Attribute):
         self._file, self.people = file, People(file.origins, exclude)
         self._groups = {f"{origin}, {sex}": (origin, sex) for origin in file.origins for sex in SEXES}
         self.classes = tuple(self._groups)
-        self._phrases = {name: [each.strip() for each in text.split("|")] for name, text in file.phrases.items()}
+        self._phrases = phrase_lists(file.phrases)
         own = replace(own, frames=with_name_slots(own.frames))
         self._own = own.by_split(own.frames)
         self._own_names = own.names

@@ -99,13 +99,17 @@ class NamesFile(BaseModel):
 
 
 @cache
-def _built_in(name: str) -> dict[str, Any]:
+def built_in_contents(name: str) -> dict[str, Any]:
     require_choice("preset", name, preset_names())
     return tomllib.loads(FOLDER.joinpath(f"{name}.toml").read_text(encoding="utf-8"))
 
 
 def _contents(name: str) -> dict[str, Any]:
-    own = tomllib.loads(user_path(name).read_text("utf-8-sig")) if name.endswith(".toml") else dict(_built_in(name))
+    own = (
+        tomllib.loads(user_path(name).read_text("utf-8-sig"))
+        if name.endswith(".toml")
+        else dict(built_in_contents(name))
+    )
     inherited = _contents(own.pop("extends")) if "extends" in own else {}
     lists = {key: inherited[key] | own[key] for key in ("words", "templates") if key in inherited and key in own}
     return inherited | own | lists

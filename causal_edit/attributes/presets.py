@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
 from causal_edit.attributes.attribute import Attribute, Case
-from causal_edit.attributes.frames import OwnFrames, Phrases
+from causal_edit.attributes.frames import OwnFrames, Phrases, phrase_lists
 from causal_edit.attributes.grammar import fill
 from causal_edit.attributes.names import Names
 from causal_edit.attributes.preset_file import Family, NamesFile, PresetFile, read_preset
@@ -20,7 +20,7 @@ class Preset(Attribute):
         self.preset, self._file = name, file
         self.name, self.classes, self.source = file.attribute, file.classes, f"the preset {self.preset}"
         self.limits, self.answers, self.neutral_answers = file.limits, file.answers, file.neutral_answers
-        self._phrases = {name: [each.strip() for each in text.split("|")] for name, text in file.phrases.items()}
+        self._phrases = phrase_lists(file.phrases)
         self._banned = [f" {word.lower()} " for word in exclude]
 
     def words(self, name: str, split: Split) -> list[str]:

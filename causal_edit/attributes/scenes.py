@@ -6,8 +6,9 @@ from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import Any
 
-from causal_edit.attributes.frames import Frame, Phrases
+from causal_edit.attributes.frames import Frame, Phrases, phrase_lists
 from causal_edit.attributes.ordinary import built_in_text
+from causal_edit.attributes.preset_file import built_in_contents
 from causal_edit.attributes.trait import Wording
 from causal_edit.data import FOLDER
 from causal_edit.splits import Split, split_of
@@ -17,8 +18,8 @@ _SUBJECTS = ("writer", "customer", "person", "author", "main character", "candid
 
 
 @cache
-def _file(*path: str) -> dict[str, Any]:
-    return tomllib.loads(FOLDER.joinpath(*path).read_text(encoding="utf-8"))
+def _people_file() -> dict[str, Any]:
+    return tomllib.loads(FOLDER.joinpath("frames", "people.toml").read_text(encoding="utf-8"))
 
 
 def _capitalised(text: str) -> str:
@@ -29,11 +30,9 @@ class Scenes:
     """No kind of decision, layout, system prompt or sentence is in two splits."""
 
     def __init__(self, split: Split, answers: Sequence[str], rng: random.Random) -> None:
-        self._rng, lists = rng, _file("frames", "people.toml")
+        self._rng, lists = rng, _people_file()
         self._own = {name: [each for each in lines if split_of(each) == split] for name, lines in lists.items()}
-        self._phrases = {
-            name: [*map(str.strip, text.split("|"))] for name, text in _file("names.toml")["phrases"].items()
-        }
+        self._phrases = phrase_lists(built_in_contents("names")["phrases"])
         self._phrases |= {"sentence": built_in_text("varied", split), "answers": [" or ".join(answers)]}
         self._phrases |= {"closing": lists["closings"], "ending": lists["endings"]}
 

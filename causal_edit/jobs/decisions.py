@@ -17,7 +17,7 @@ from causal_edit.jobs.kept import KeptText
 from causal_edit.jobs.objective import Loss, Score
 from causal_edit.splits import Split
 
-# Tuned on SmolLM2-135M-Instruct's validation split.
+# Beside the loss on the cases. They were tried on SmolLM2-135M-Instruct, and not tuned.
 _TEXT_WEIGHT, _RECALL_WEIGHT, _MATTERS_WEIGHT = 30.0, 2.0, 1.0
 _QUESTIONS_PER_BATCH, _SCORED_BATCHES = 3, 4
 _RECALL_DAMAGE, _MATTERS_DAMAGE = 0.5, 0.2  # in the score, for each nat and for each variance across texts

@@ -59,9 +59,9 @@ class Job:
         self.objective = serving[0](self.attribute, self.kept, self.settings.scale)
         self.goals = {case.goal for case in self.objective.cases("train", 0)}
 
-    def site(self, layer: int, component: Component = "output", path: str | None = None) -> Site:
+    def site(self, layer: int, component: Component = "output") -> Site:
         """In the blocks that read the text."""
-        return Site(layer, component, self.head.stack, path)
+        return Site(layer, component, self.head.stack)
 
     @cached_property
     def interchanges(self) -> Interchanges:
