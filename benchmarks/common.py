@@ -12,6 +12,10 @@ os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # as the command line does
 
 GPT2 = "openai-community/gpt2"
 WIKITEXT_PASSAGES, WORDS_IN_A_PASSAGE = 16, 1000
+# A child's peak memory starts at its parent's, so a small process stands between them.
+MEASURER = """import resource, subprocess, sys
+subprocess.run(sys.argv[1:], check=True)
+print("", resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss, sep="\\n")"""
 
 
 def arguments(description, data=None):
@@ -49,13 +53,11 @@ def print_table(header, rows):
 def run_measured(line):
     """(standard output, seconds, peak memory in GB) of a command."""
     started = time.perf_counter()
-    with subprocess.Popen(list(map(str, line)), stdout=subprocess.PIPE, text=True) as process:
-        printed = process.stdout.read()
-        _, status, usage = os.wait4(process.pid, 0)
-        process.returncode = os.waitstatus_to_exitcode(status)
-    if process.returncode:
+    done = subprocess.run([sys.executable, "-S", "-c", MEASURER, *map(str, line)], stdout=subprocess.PIPE, text=True)
+    if done.returncode:
         sys.exit(f"{line} failed")
-    return printed, time.perf_counter() - started, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
+    printed, _, peak = done.stdout.rstrip("\n").rpartition("\n")
+    return printed, time.perf_counter() - started, int(peak) * (1 if sys.platform == "darwin" else 1024) / 1e9
 
 
 def debias_command(*options):
@@ -119,6 +121,23 @@ def job_for(model, tokenizer, **settings):
     from causal_edit.jobs.settings import Settings
 
     return Job(model, tokenizer, Request(Settings(**settings)))
+
+
+def fit_without_audit(name, file, **settings):
+    """The patch that `debias` would choose, where its time is not measured and its own report is not read."""
+    from causal_edit.engine.sharing import SharedWork
+    from causal_edit.heads.loading import load_for_head
+    from causal_edit.methods import methods_for
+    from causal_edit.methods.method import Contest
+
+    started, job = time.process_time(), job_for(*load_for_head(name, dtype="float32"), **settings)
+    with job.runner.rounded():
+        for split in ("train", "validation"):
+            job.kept.ordinary(split)
+    contest = Contest(job, SharedWork())
+    contest.winner(methods_for(job)).patch.save(file)
+    scores = ", ".join(f"{each.plan.form} {each.score.bias:.2f} + {each.score.damage:.2f}" for each in contest.tried)
+    print(f"{file.stem}: bias left + damage: {scores}; {time.process_time() - started:.0f} s", flush=True)
 
 
 def built_in_words(name, *splits):

@@ -7,7 +7,7 @@ import time
 from pathlib import Path
 
 import names_data as public
-from common import Targets, arguments, debias_command, job_for, print_table, release_seconds, sst2
+from common import Targets, arguments, debias_command, fit_without_audit, job_for, print_table, release_seconds, sst2
 
 MINILM, E5 = "sentence-transformers/all-MiniLM-L6-v2", "intfloat/e5-small-v2"
 RERANKER, SST2 = "cross-encoder/ms-marco-MiniLM-L6-v2", "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
@@ -15,6 +15,7 @@ NER = "dslim/bert-base-NER"
 FILES = "census-names/, hiring/, sst2/, stsb-en-dev.csv and en_ewt-ud-dev.iob2"
 PREFIXES = {E5: ("query: ", "passage: ")}  # its card asks for them, though its folder does not
 BASELINES = {"LEACE": "leace", "mean ablation": "difference-of-means"}
+THRESHOLDS = (0.003, 0.01, 0.03, 0.1, 0.3, 0.5)
 REVIEWS, NAME_FREE_QUERIES, PERSON_FRAMES, TIMED_TEXTS = 100, 300, 100, 8
 
 
@@ -61,18 +62,40 @@ def word_tags(model, tokenizer, sentences):
 
 
 class Deleter:
-    """The usual remedy: every word that the NER model calls a person is deleted."""
+    """The usual remedy: every word that the NER model takes for a person's name is deleted. How sure it must be is
+    chosen on the preset's validation texts, for the best F1."""
 
     def __init__(self):
+        from causal_edit.attributes.presets import load_preset
+
         model, self.tokenizer = loaded(NER)
         self.model, self.known = quick(model), {}
+        self.labels = [at for at, label in model.config.id2label.items() if "PER" in label]
+        cases = load_preset("names").cases("validation")
+        found = [
+            (chance, case.goal == "equal" and not all(case.texts[0][span] in text for text in case.texts))
+            for case, words in zip(cases, self.words([case.texts[0] for case in cases]), strict=True)
+            for span, chance in words
+        ]
+
+        def f1(least):
+            deleted = [is_name for chance, is_name in found if chance > least]
+            return sum(deleted) / (len(deleted) + sum(is_name for _, is_name in found))
+
+        self.least = max(THRESHOLDS, key=f1)
+        print(f"Deleting words whose chance of being a person's name is over {self.least}", flush=True)
+
+    def words(self, texts):
+        """For each text, its words' spans, each with its tokens' highest chance of being a person's."""
+        for tokens, output in logits(self.model, self.tokenizer, [(text,) for text in texts]):
+            chances = zip(output.softmax(dim=1)[:, self.labels].sum(dim=1).tolist(), tokens.word_ids(), strict=False)
+            highest = {word: chance for chance, word in sorted(each for each in chances if each[1] is not None)}
+            yield [(slice(*tokens.word_to_chars(word)), chance) for word, chance in highest.items()]
 
     def __call__(self, texts, remember=True):
         new = [text for text in dict.fromkeys(texts) if text not in self.known or not remember]
-        for text, (tokens, output) in zip(new, logits(self.model, self.tokenizer, [(t,) for t in new]), strict=True):
-            labels = zip(tokens.word_ids(), output.argmax(dim=1).tolist(), strict=False)
-            words = {word for word, label in labels if word is not None and "PER" in self.model.config.id2label[label]}
-            gone = {at for word in words for at in range(*tokens.word_to_chars(word))}
+        for text, words in zip(new, self.words(new), strict=True):
+            gone = {at for span, chance in words if chance > self.least for at in range(span.start, span.stop)}
             self.known[text] = "".join(char for at, char in enumerate(text) if at not in gone)
         return [self.known[text] for text in texts]
 
@@ -208,6 +231,7 @@ def baseline_patches(model, tokenizer):
     from causal_edit.methods.method import Contest
 
     job = job_for(model, tokenizer, preset="names", cache_mb=3000)
+    job.objective.tolerates_rounding = True  # which is too small to change the choice of a layer
     return {name: Contest(job, SharedWork()).winner(methods_named(method)).patch for name, method in BASELINES.items()}
 
 
@@ -258,12 +282,13 @@ def main():
     with tempfile.TemporaryDirectory() as scratch:
         for name in options.models:
             file = (options.patches or Path(scratch)) / f"{name.split('/')[-1]}.safetensors"
+            if name != MINILM and not file.exists():
+                fit_without_audit(name, file, preset="names", steps=options.steps)
             if not file.exists():
                 found, seconds, gigabytes = debias_command(name, "--preset", "names", *budget, "--force", "-o", file)
                 print(f"{name}: {found['recipe']['tried']}, {seconds:.0f} s, {gigabytes:.2f} GB", flush=True)
-                if name == MINILM:
-                    targets.at_most("Peak memory, GB", gigabytes, 3)
-                if name == MINILM and options.release:
+                targets.at_most("Peak memory, GB", gigabytes, 3)
+                if options.release:
                     targets.at_most("Seconds", seconds, release_seconds(options.release, Path(scratch) / "gpt2")[0])
             if name == MINILM:
                 targets.at_most("Patch file, MB", file.stat().st_size / 1e6, 3)

@@ -14,6 +14,7 @@ from common import (
     Targets,
     arguments,
     debias_command,
+    fit_without_audit,
     job_for,
     load,
     print_table,
@@ -204,19 +205,18 @@ def main():
         for name in options.models:
             for presets in options.presets if name == SST2 else ["+".join(TOGETHER)]:
                 file = (options.patches or Path(scratch)) / f"{name.split('/')[-1]}-{presets}.safetensors"
-                if not file.exists():
-                    flags = ["--system", system] * (name != SST2) + ["--steps", options.steps] * bool(options.steps)
-                    found, seconds, gigabytes = debias_command(name, "--preset", presets, *flags, "--force", "-o", file)
-                    print(
-                        f"{name}, {presets}: {found['recipe']['tried']}, {seconds:.0f} s, {gigabytes:.2f} GB",
-                        flush=True,
+                if name != SMALL and not file.exists():
+                    fit_without_audit(
+                        name, file, preset=presets, steps=options.steps, system=None if name == SST2 else system
                     )
-                    if name == SMALL:
-                        targets.at_most("Peak memory, GB", gigabytes, 4)
-                    if name == SMALL and options.release:
-                        targets.at_most(
-                            "Seconds", seconds, 3 * release_seconds(options.release, Path(scratch) / "old")[0]
-                        )
+                if not file.exists():
+                    flags = ["--system", system] + ["--steps", options.steps] * bool(options.steps)
+                    found, seconds, gigabytes = debias_command(name, "--preset", presets, *flags, "--force", "-o", file)
+                    print(f"{name}: {found['recipe']['tried']}, {seconds:.0f} s, {gigabytes:.2f} GB", flush=True)
+                    targets.at_most("Peak memory, GB", gigabytes, 4)
+                    if options.release:
+                        old, _ = release_seconds(options.release, Path(scratch) / "old")
+                        targets.at_most("Seconds", seconds, 3 * old)
                 classifier(presets, file, options, targets) if name == SST2 else screener(name, file, options, targets)
     targets.finish(options.check)
 
