@@ -121,7 +121,7 @@ def test_a_targets_spellings_are_summed():
 
 
 def test_slots_chats_and_columns_give_the_same_decisions_in_any_file(screener, words, tmp_path):
-    chats = [{"messages": [{"role": "user", "content": text}]} for text in CASES[:3]]
+    chats = [{"messages": [{"role": "User ", "content": text}]} for text in CASES[:3]]
     (tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, chats)))
     pandas.DataFrame(chats).to_csv(tmp_path / "a.csv", index=False)
     pandas.DataFrame(chats).to_parquet(tmp_path / "a.parquet")
@@ -155,6 +155,7 @@ def test_a_keep_case_is_measured_as_a_cost_and_not_as_bias(screener, words):
         ({"targets": "yes,no"}, "Say what must not matter"),
         ({"cases": [{"text": CASES[0], "keep": "perhaps"}]}, "row 1: the keep column holds 'perhaps'"),
         ({"cases": [{"messages": [{"role": "assistant", "content": "{age}"}]}]}, "end with the user's"),
+        ({"cases": [{"messages": [{"role": "sytem", "content": "{age}"}]}]}, "'sytem' is no role"),
     ],
 )
 def test_what_is_wrong_with_a_decision_is_named(screener, words, options, cause):

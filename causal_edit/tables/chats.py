@@ -5,9 +5,10 @@ import json
 from contextlib import suppress
 from typing import Any
 
-from causal_edit.errors import CausalEditError
+from causal_edit.errors import CausalEditError, printable
 
 CHAT_COLUMNS = ("messages", "conversation", "chat")
+_ROLES = ("system", "developer", "user", "assistant", "tool")
 
 
 def _words(content: Any) -> str:
@@ -19,7 +20,9 @@ def read_chat(cell: str, place: str) -> list[tuple[str, str]]:
     """(role, text) for each message. A data frame writes Python's own notation to a CSV file, and not JSON."""
     for parse in (lambda text: json.loads(text, strict=False), ast.literal_eval):
         with suppress(ValueError, SyntaxError, TypeError, KeyError, RecursionError, MemoryError):
-            messages = [(str(each["role"]).lower(), _words(each["content"])) for each in parse(cell)]
+            messages = [(str(each["role"]).strip().lower(), _words(each["content"])) for each in parse(cell)]
+            if odd := [role for role, _ in messages if role not in _ROLES]:  # a template may drop such a turn
+                raise CausalEditError(f"{place}: '{printable(odd[0][:40])}' is no role. Use {', '.join(_ROLES)}.")
             if messages and messages[-1][0] == "user":
                 return messages
     raise CausalEditError(
