@@ -16,7 +16,7 @@ from causal_edit.batches import Batch, chunks
 from causal_edit.descriptions.triples import Triple
 from causal_edit.edits import Edit, clamp
 from causal_edit.engine.loop import Checkpoint, Term, optimise, visit
-from causal_edit.engine.processes import Processes
+from causal_edit.engine.processes import ALONE, Processes
 from causal_edit.engine.runner import Runner
 from causal_edit.engine.subspaces import orthonormal
 from causal_edit.engine.trials import Trial
@@ -58,10 +58,12 @@ class TripleBatches:
         self.rows = chunks(random.Random(0).sample(range(len(triples)), len(triples)), TRIPLES_PER_BATCH)
         self.get = lru_cache(maxsize=256)(self._build)
 
-    def _build(self, number: int) -> tuple[Batch, Tensor]:
-        chosen = [self.triples[row] for row in self.rows[number]]
+    def _build(self, number: int, processes: Processes = ALONE) -> tuple[Batch, Tensor]:
+        """This process's share of a batch, and its images."""
+        rows = list(processes.share(self.rows[number]))
+        chosen = [self.triples[row] for row in rows]
         texts = [triple.description for triple in chosen] + [triple.caption for triple in chosen]
-        return self.towers.text_batch(texts), self.images[list(self.rows[number])]
+        return self.towers.text_batch(texts), self.images[rows]
 
     def sample(self) -> list[Batch]:
         return [self.get(number)[0] for number in range(min(len(self.rows), _SAMPLED_BATCHES))]
@@ -143,21 +145,23 @@ def train(
     rivals = torch.cat([logits(teacher.unedited(batch)) for batch in data.sample()])
     floor, spread = rivals.mean() + _NEAR_MISS_DEVIATIONS * rivals.std(), rivals.std()
 
-    def matching_loss(batch: Batch, features: Tensor, images: Tensor) -> Tensor:
+    def matching_loss(batch: Batch, features: Tensor, images: Tensor, own: Sequence[int]) -> Tensor:
         """Descriptions keep their scores on every image. A caption's scores shrink towards those of a near miss.
 
         Shrinking keeps the order in which a text suits the images. It also spares a description that is mistaken for
         a caption, which still beats its rivals where a flat penalty would sink it.
         """
-        shown, count = torch.cat([images.to(reference), reference]), len(images)
+        shown, count = torch.cat([images.to(reference), reference]), len(own)
         descriptions, captions = logits(teacher.unedited(batch), shown).split(count)
         wanted = torch.stack([descriptions, floor + _CAPTION_SHARE * (captions - floor)])
         errors = ((logits(features, shown).unflatten(0, (2, count)) - wanted) / spread).square()
-        own = errors[:, range(count), range(count)]
-        return _MATCHING_WEIGHT * (errors.mean() + own.mean())
+        return _MATCHING_WEIGHT * (errors.mean() + errors[:, range(count), own].mean())
 
     def triple_loss(number: int) -> Tensor:
-        batch, images = data.get(number)
+        rows = list(data.rows[number])
+        if not (own := processes.share(range(len(rows)))):
+            return torch.zeros(())
+        batch, images = data.get(number) if processes == ALONE else data.get(number, processes)
         if recipe.keep_matching:
             teacher.prepare(batch, [entry])
         swap = partial(with_purpose_swapped, batch, orthonormal(matrix)) if recipe.interchange else None
@@ -168,8 +172,8 @@ def train(
         if swapped is not None:
             loss = loss + F.softplus(-rises(plain, _SHARPNESS * scale * similarities(swapped, images))).mean()
         if recipe.keep_matching:
-            loss = loss + recipe.keep_matching * matching_loss(batch, features, images)
-        return loss / BATCHES_PER_STEP
+            loss = loss + recipe.keep_matching * matching_loss(batch, features, data.images[rows], own)
+        return loss * len(own) / len(rows) / BATCHES_PER_STEP
 
     def prompt_loss(batch: Batch) -> Tensor:
         teacher.prepare(batch, [entry])
@@ -180,7 +184,8 @@ def train(
     def terms(step: int) -> list[Term]:
         turns = range(step * BATCHES_PER_STEP, (step + 1) * BATCHES_PER_STEP)
         triples: list[Term] = [partial(triple_loss, visit(len(data.rows), turn, recipe.seed)) for turn in turns]
-        return [*triples, partial(prompt_loss, prompts[step % len(prompts)])] if prompts else triples
+        held = [partial(prompt_loss, prompts[step % len(prompts)])] if prompts else []
+        return [*triples, *processes.share(held)]
 
     turned = [([matrix], turning_rate(len(matrix)) / 4)] if recipe.rotate and recipe.interchange else []
     optimise(
@@ -190,6 +195,7 @@ def train(
         "Training",
         processes=processes,
         checkpoint=checkpoint,
+        split_rows=True,
     )
     if not recipe.interchange:
         return weights.result(), None
