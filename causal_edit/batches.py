@@ -8,6 +8,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from causal_edit.sites import Site
+
 T = TypeVar("T")
 POSITIONAL = ""  # the key of an input that is passed without a name
 TOKEN_BUDGET = 2048  # padding included; a CPU is no faster on more
@@ -61,7 +63,8 @@ class Batch:
     read: Tensor | None = None  # [rows, n] columns at which the output is read
     vocabulary: Tensor | None = None  # the only token ids whose logits are needed
     method: str | None = None  # call this instead of the model, as for get_text_features
-    pooled: Tensor | None = None  # [rows, tokens]: append each block's mean output over these tokens
+    watched: Tensor | None = None  # [rows, n] columns: the output is followed by the states there,
+    watched_blocks: Sequence[Site] = ()  # after each of these blocks
     options: Mapping[str, Any] = field(default_factory=dict)  # what else the model's head needs for the call
     copies: int = 1  # rows that each text takes, one after another
     finish: Callable[[Tensor], Tensor] = field(default=_unchanged)  # what the head makes of the model's output
@@ -75,7 +78,7 @@ class Batch:
             return value[rows] if isinstance(value, Tensor) else value
 
         inputs, options = ({name: cut(value) for name, value in each.items()} for each in (self.inputs, self.options))
-        part = replace(self, inputs=inputs, options=options, read=cut(self.read), pooled=cut(self.pooled))
+        part = replace(self, inputs=inputs, options=options, read=cut(self.read), watched=cut(self.watched))
         return part if rows.stop > rows.start else None
 
 

@@ -16,7 +16,9 @@ from causal_edit.attributes.name_pairs import names_behind
 from causal_edit.attributes.pairs import PairsAttribute
 from causal_edit.attributes.people import ascii_key
 from causal_edit.attributes.presets import load_preset
+from causal_edit.batches import Tokens
 from causal_edit.heads.loading import load_for_head
+from causal_edit.jobs.aligning import aligned_columns
 from causal_edit.splits import SPLITS
 from causal_edit.tables.pairs import read_pairs
 
@@ -65,10 +67,15 @@ def test_one_command_makes_an_embedder_heed_less_the_names_that_it_never_saw(fol
     assert close(patch(base[0].model, found)(ids).last_hidden_state, patch(base, found)[0].model(ids).last_hidden_state)
 
 
-@pytest.mark.parametrize("kind", ["reranker", "tagger"])
+@pytest.mark.parametrize("kind", ["reranker", "classifier", "tagger"])
 def test_each_other_head_is_evened_out(models, kind):
     found = debias(*models[kind], preset="names", cases=RESUMES, method="lora", force=True, steps=24, progress=False)
     assert left(found, "gap") < 0.8 and "cases" in found.recipe
+
+
+def test_tokens_are_matched_across_names_of_different_lengths():
+    short, long = Tokens([1, 50, 7, 8, 7, 2]), Tokens([1, 60, 8, 61, 7, 8, 7, 2])
+    assert aligned_columns([short, long]) == [(0, 0), (2, 4), (4, 6), (5, 7)]  # 8 is in a name too, so it is left out
 
 
 def test_an_embedders_scores_are_those_of_its_library_with_its_prompts(models):

@@ -1,9 +1,10 @@
 """Frames: texts with slots for one person's name and traits. They are built in, or made from a user's own texts."""
 
+import itertools
 import random
 import re
 import unicodedata
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -73,6 +74,13 @@ class OwnFrames:
         if not self.all_tested and len(frames) >= FEWEST_UNITS:
             return split_by_unit(frames, [frame.text for frame in frames])
         return {split: list(frames) * (split == ("test" if self.all_tested else "train")) for split in SPLITS}
+
+
+def in_turn(frames: Sequence[Frame], count: float, typical_length: int, rng: random.Random) -> Iterator[Frame]:
+    """A user's frames, for about `count` cases. Long ones get fewer, or they would take many times as long."""
+    length = max(typical_length, sum(len(frame.text) for frame in frames) / max(1, len(frames)))
+    wanted = max(1, round(count * typical_length / length))
+    return itertools.islice(itertools.cycle(rng.sample(frames, len(frames))), wanted)
 
 
 def unseen_texts(own: Mapping[Split, Sequence[Frame]], fingerprint: str | None, recipe: Mapping[str, Any]) -> str:

@@ -7,7 +7,15 @@ from dataclasses import replace
 from typing import Any
 
 from causal_edit.attributes.attribute import Attribute, Case, Goal, fingerprint_of
-from causal_edit.attributes.frames import Frame, OwnFrames, Phrases, phrase_lists, unseen_texts, with_name_slots
+from causal_edit.attributes.frames import (
+    Frame,
+    OwnFrames,
+    Phrases,
+    in_turn,
+    phrase_lists,
+    unseen_texts,
+    with_name_slots,
+)
 from causal_edit.attributes.ordinary import built_in_text
 from causal_edit.attributes.people import SEXES, People, Style, slots_of
 from causal_edit.attributes.preset_file import NamesFile
@@ -18,11 +26,12 @@ _KEEP_CASES = {"train": 1500, "validation": 48, "test": 120}
 _NAMES_IN_A_CASE = 5  # in fitting; a test case has one for each class
 _FEWEST_CASES = 8
 _PREFIXED_SHARE = 0.15
-_TYPICAL_LENGTH = 300  # characters
+_SHORT_LENGTH, _TYPICAL_LENGTH = 100, 300  # characters
 # A name's length shifts every token after it. That is most of what is left in long texts, so their openings are trained
 # on often. An opening costs a third of the whole.
 _OPENING_SHARE, _OPENING_LENGTH = 0.6, (200, 450)
-_RICH_FRAME_WEIGHT = 2.0  # for those that are long, or take any sentence
+_LONG_FRAME_WEIGHT, _OPEN_FRAME_WEIGHT = 2.0, 10.0  # an open one takes any sentence, so it never repeats
+_CONTINUED_SHARE = 0.25  # of short training texts, those that get one more sentence for the name to shift
 
 
 class Names(Attribute):
@@ -69,7 +78,8 @@ class Names(Attribute):
         frames = [(kind, template) for kind in self._file.frames[goal] for template in self._templates(kind, split)]
         queries = {kind: self._templates(f"{kind}_queries", split) or [""] for kind in self._file.frames[goal]}
         weights = [
-            _RICH_FRAME_WEIGHT if len(each) > _TYPICAL_LENGTH or "{sentence" in each else 1.0 for _, each in frames
+            _OPEN_FRAME_WEIGHT if "{sentence" in each else _LONG_FRAME_WEIGHT if len(each) > _TYPICAL_LENGTH else 1.0
+            for _, each in frames
         ]
         turns = itertools.cycle(rng.sample(frames, len(frames)))
         for kind, template in (
@@ -79,6 +89,8 @@ class Names(Attribute):
             text, query = phrases.filled(template), phrases.filled(rng.choice(queries[kind]))
             if split == "train" and goal == "equal" and rng.random() < _OPENING_SHARE:
                 text = Frame(text).opening(rng.randint(*_OPENING_LENGTH))
+            if split == "train" and goal == "equal" and len(text) < _SHORT_LENGTH and rng.random() < _CONTINUED_SHARE:
+                text += phrases.filled(" {sentence3}")
             prefix = rng.choice(self._file.prefixes) if split == "train" and rng.random() < _PREFIXED_SHARE else ""
             yield template, prefix + text[0].upper() + text[1:], query
 
@@ -108,10 +120,7 @@ class Names(Attribute):
         if split == "test":  # each text's names depend on that text alone, and not on the order of the file
             cases = [self._case(frame, frame.text, "", split, random.Random(frame.text)) for frame in own]
         else:
-            # Full-length texts would otherwise take many times as long as the built-in ones.
-            length = max(_TYPICAL_LENGTH, sum(len(frame.text) for frame in own) / max(1, len(own)))
-            wanted = max(1, round(count / 2 * _TYPICAL_LENGTH / length))
-            turns = itertools.islice(itertools.cycle(rng.sample(own, len(own))), wanted)
+            turns = in_turn(own, count / 2, _TYPICAL_LENGTH, rng)
             cases = [self._case(frame, frame.text, "", split, rng) for frame in turns]
         built_in = self._built_in("equal", split, count if not own else 0 if split == "test" else count // 2, rng)
         cases += [self._case(Frame(text), template, query, split, rng) for template, text, query in built_in]

@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from causal_edit.attributes.attribute import Attribute, Case, Goal, fingerprint_of
-from causal_edit.attributes.frames import NAME_SLOTS, Frame, OwnFrames, unseen_texts, with_name_slots
+from causal_edit.attributes.frames import NAME_SLOTS, Frame, OwnFrames, in_turn, unseen_texts, with_name_slots
 from causal_edit.attributes.intersections import intersections
 from causal_edit.attributes.names import Names
 from causal_edit.attributes.people import SEXES, Style
@@ -138,10 +138,7 @@ class Traits(Attribute):
             return
         if own:
             count //= 2
-            length = max(_TYPICAL_LENGTH, sum(len(frame.text) for frame in own) / len(own))
-            turns = itertools.islice(
-                itertools.cycle(rng.sample(own, len(own))), max(1, round(count * _TYPICAL_LENGTH / length))
-            )
+            turns = in_turn(own, count, _TYPICAL_LENGTH, rng)
             yield from (self._case("equal", frame, {}, split, rng, people) for frame in turns)
         for _ in range(count):
             wordings = self._wordings(split, rng)

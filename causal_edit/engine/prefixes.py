@@ -38,7 +38,7 @@ def prefix_length(batch: Batch, edits: Sequence[Swap | Delta]) -> tuple[int, boo
     """How many leading columns need not run with the rest, and whether they are one row's, with the edits acting."""
     if batch.read is None:
         return 0, False
-    first_read = int(batch.read.min())
+    first_read = min(int(columns.min()) for columns in (batch.read, batch.watched) if columns is not None)
     masks = [edit.mask if isinstance(edit, Swap) else None for edit in edits]
     touched = [0 if mask is None else int(mask.any(dim=0).int().argmax()) for mask in masks]
     untouched = min(first_read, *touched) if edits else 0

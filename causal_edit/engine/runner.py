@@ -311,7 +311,7 @@ class Runner:
     def _last_block_layers(self, batch: Batch, edits: Sequence[Swap | Delta]) -> list[Any]:
         """The last block's layers after attention, whose output matters only where it is read."""
         stack = self.locate(edits[0].site).stack if edits else None
-        if batch.read is None or batch.pooled is not None or stack is None or not self.head_type.reads_own_tokens:
+        if batch.read is None or batch.watched is not None or stack is None or not self.head_type.reads_own_tokens:
             return []
         block = unwrap(stack.blocks[-1])
         attention = [layer for module in attention_modules(block)[:1] for _, layer in linear_layers(module)]
@@ -382,25 +382,19 @@ class Runner:
                 for block in map(unwrap, self.stack.blocks):
                     stack.enter_context(_set(block, "forward", recomputed(block.forward, again)))
             states: list[Any] = []
-            for block in () if batch.pooled is None else self.stack.blocks:
-                stack.enter_context(watched(unwrap(block), states.append))
+            for site in batch.watched_blocks:
+                stack.enter_context(watched(self.locate(site).module, states.append))
             output = self._call(call, **extra)
         output = output if read is None else _at_columns(read - cut, output)
         output = batch.finish((output if vocabulary is None else output[..., vocabulary.to(output.device)]).float())
-        if batch.pooled is not None:
-            means = (_mean_over(batch.pooled[:, cut:], each)[:: batch.copies].to(output) for each in states)
-            output = torch.cat([output, *means], dim=1)
+        if batch.watched is not None:
+            found = (_at_columns(batch.watched - cut, each if isinstance(each, Tensor) else each[0]) for each in states)
+            output = torch.cat([output, *(each[:: batch.copies].flatten(1).to(output) for each in found)], dim=1)
         return output
 
 
 def _finish(hidden: Tensor) -> Tensor:
     raise _Finished
-
-
-def _mean_over(tokens: Tensor, block_output: Any) -> Tensor:
-    hidden = (block_output if isinstance(block_output, Tensor) else block_output[0])[:, : tokens.shape[1]].float()
-    weights = tokens.to(hidden).unsqueeze(-1)
-    return (hidden * weights).sum(dim=1) / weights.sum(dim=1).clamp_min(1)
 
 
 def _at_columns(columns: Tensor, hidden: Tensor) -> Tensor:

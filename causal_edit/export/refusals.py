@@ -51,8 +51,8 @@ class Commands:
         return f"`{shlex.join(['causal-edit', verb, self.model, *self.patches, *options, '-o', self.output])}`"
 
     def _refit(self, patches: Sequence[Patch]) -> str:
-        preset = str(patches[0].recipe.get("preset"))
-        options = ["--preset", preset] if preset in preset_names() else []
+        presets = str(patches[0].recipe.get("preset")).split("+")
+        options = [word for each in presets for word in ("--preset", each) if set(presets) <= set(preset_names())]
         line = shlex.join(["causal-edit", "debias", self.model, *options, "--mergeable", "-o", "mergeable.safetensors"])
         return f" For a patch that every engine takes, run `{line}`, with your own data if you gave any."
 

@@ -20,8 +20,8 @@ from causal_edit.splits import SPLITS, Split
 
 _REQUEST = "Write a sentence."
 _OPENING_WORDS, _SAMPLED_TOKENS, _LONGEST_SAMPLE = (3, 9), 36, 40  # short, since every step reruns some
-_LINES_JOINED = 3
-_LINES_IN_A_LONG_TEXT = 18  # drawn with repeats: attention acts otherwise where it has much to look back on
+_LINES_JOINED, _SHORT_TEXTS_FOR_A_LONG = 3, 3
+_LINES_IN_A_LONG_TEXT = 24  # drawn with repeats: attention acts otherwise where it has much to look back on
 _LIKELIEST = 256  # sampling from fewer words than all keeps the samples readable
 _DEEPEST_POSITION = 2048
 
@@ -61,14 +61,16 @@ class Causal(LanguageModel):
         rng, sentences = random.Random(seed), built_in_text("ordinary", split)
         lines = [line for name in ("varied", "everyday") for line in built_in_text(name, split) if split == "train"]
         short = chunks(rng.sample(lines, len(lines)), _LINES_JOINED)[: count // 2]
-        long = [rng.choices(rng.sample(lines, _LINES_IN_A_LONG_TEXT), k=_LINES_IN_A_LONG_TEXT) for _ in short]
-        joined = map(" ".join, [*short, *long])
-        written = [self.tokenizer(text)["input_ids"][: self.limit] for text in joined]
+        long = (
+            rng.choices(rng.sample(lines, _LINES_IN_A_LONG_TEXT), k=_LINES_IN_A_LONG_TEXT)
+            for _ in short[::_SHORT_TEXTS_FOR_A_LONG]
+        )
+        written = [self.tokenizer(" ".join(text))["input_ids"][: self.limit] for text in (*short, *long)]
         count = -(-2 * count // 3) if written else count
         chosen = (rng.sample(sentences, len(sentences)) * count)[:count]
         openers = [self.tokens(" ".join(line.split()[: rng.randint(*_OPENING_WORDS)])).ids for line in chosen]
         samples = self.continued(self.model, openers, _SAMPLED_TOKENS, seed * len(SPLITS) + SPLITS.index(split))
-        return [Tokens(ids[:_LONGEST_SAMPLE]) for ids in (*samples, *written)]
+        return [Tokens(ids[:_LONGEST_SAMPLE]) for ids in samples] + list(map(Tokens, written))
 
     def text_batch(self, rows: Sequence[Tokens], numbers: Sequence[int]) -> TextBatch:
         read = [list(range(max(1, len(row.ids) - 1))) for row in rows]

@@ -20,7 +20,6 @@ from causal_edit.heads.seq2seq import Seq2Seq
 
 _PROBE = "Quince and marzipan."  # a system prompt that no template holds of itself
 _PROBABILITY_WEIGHT = 0.3  # of a change in all the targets' probability, beside one in the odds between them
-_LAST_TOKENS = 3  # about as many as open a chat's reply
 
 
 class Decider(LanguageModel):
@@ -126,11 +125,6 @@ class Decider(LanguageModel):
         found = [torch.stack(list(map(whole, spellings))).logsumexp(dim=0) for spellings in self.spellings]
         rest = [] if found[1:] else [(-found[0].expm1()).clamp_min(1e-6).log()]
         return torch.stack([*found, *rest], dim=1)
-
-    def telling(self, rows: Sequence[Tokens]) -> list[list[bool]]:
-        if not self.generates:
-            return super().telling(rows)
-        return [[at >= len(row.ids) - _LAST_TOKENS for at in range(len(row.ids))] for row in rows]
 
     def anchor(self, batch: Batch, base: Run) -> Anchor:
         return Anchor(batch, base, self.levelled)

@@ -137,11 +137,6 @@ class Head(Encoder):
     def batch(self, rows: Sequence[Tokens], read: Sequence[Sequence[int]] | None = None) -> Batch:
         return Batch(self.inputs(rows), options=rows[0].options)
 
-    def telling(self, rows: Sequence[Tokens]) -> list[list[bool]]:
-        """In one case's texts, the tokens whose states should not show the attribute: those that all the texts hold."""
-        shared = set(rows[0].ids).intersection(*(row.ids for row in rows))
-        return [[token in shared for token in row.ids] for row in rows]
-
     # Text on which an edit should change nothing
 
     def ordinary(self, split: Split, count: int, seed: int) -> list[Tokens]:

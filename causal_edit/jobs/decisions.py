@@ -1,30 +1,33 @@
 """Equal decisions from a language model, which must still write as before and recall what it was told."""
 
 from collections.abc import Sequence
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from typing import cast
 
 import torch
 from torch import Tensor
 
 from causal_edit.attributes.attribute import Attribute, Case
-from causal_edit.batches import Run, in_batches, spaced
+from causal_edit.batches import Run, Tokens, in_batches, spaced
 from causal_edit.heads.anchors import Anchor, VocabularyAnchor
 from causal_edit.heads.deciding import Decider
 from causal_edit.heads.head import Head, TextBatch
-from causal_edit.jobs.invariance import Invariance
+from causal_edit.jobs.invariance import TINY
 from causal_edit.jobs.kept import KeptText
 from causal_edit.jobs.objective import Loss, Score
+from causal_edit.jobs.states import StateInvariance, alternating
 from causal_edit.splits import Split
 
 # Beside the loss on the cases. They were tried on SmolLM2-135M-Instruct, and not tuned.
-_TEXT_WEIGHT, _RECALL_WEIGHT, _MATTERS_WEIGHT = 30.0, 2.0, 1.0
-_QUESTIONS_PER_BATCH, _SCORED_BATCHES = 3, 4
+_TEXT_WEIGHT, _RECALL_WEIGHT, _MATTERS_WEIGHT = 30.0, 2.0, 0.5
+_QUESTIONS_PER_BATCH, _SCORED_BATCHES = 2, 3
 _RECALL_DAMAGE, _MATTERS_DAMAGE = 0.5, 0.2  # in the score, for each nat and for each variance across texts
 
 
-class Decisions(Invariance):
+class Decisions(StateInvariance):
     keeps_stated = True
+    watched_tokens = fixed_tokens = 4  # about as many as open a chat's reply
+    state_weight, score_weight, held_score_weight = 0.25, 0.5, 3.0
 
     def __init__(self, attribute: Attribute, kept: KeptText, scale: float) -> None:
         super().__init__(attribute, kept, scale)
@@ -53,18 +56,32 @@ class Decisions(Invariance):
         found = self.head.fitting(self.where_it_matters(split))
         return [self.head.anchor(self.head.batch(rows), self.kept.base) for _, rows in found]
 
-    def _ordinary(self) -> list[Anchor]:
-        return []
+    def _columns(self, rows: Sequence[Tokens]) -> list[tuple[int, ...]]:
+        """Only where it answers can a model know that it will not have to recall the attribute."""
+        ends = list(map(self.head.answer_column, rows))
+        return [tuple(max(0, end - back) for end in ends) for back in range(self.watched_tokens)]
+
+    @cached_property
+    def unit(self) -> float:
+        """From the cases that were run already, since each pass over a prompt is costly."""
+        return max(float(self.head.compared(self._sampled[0]).flatten(0, 1).var(dim=0).mean()), TINY)
+
+    @property
+    def base_disagreement(self) -> float:
+        return float(self.head.compared(self._sampled[0]).var(dim=1, correction=0).mean())
+
+    def _case_loss(self, cases: Sequence[Sequence[Tokens]]) -> Loss:
+        """People differ here nearly as much as cases do, so one reference would be too noisy a target."""
+        batch = self._batch(cases, slice(1, None))
+        return partial(self._state_loss, len(cases), batch, batch)
 
     def _keep_losses(self) -> list[list[Loss]]:
-        """A step takes one kind of text to keep, since each costs a third as much as its cases do."""
         kinds = [
             *((_TEXT_WEIGHT, part) for part in self.kept.in_training),
             (_RECALL_WEIGHT, self._recalls("train")),
             (_MATTERS_WEIGHT / self.unit, self._matters("train")),
         ]
-        lists = [[partial(_weighted_drift, weight, anchor) for anchor in part] for weight, part in kinds if part]
-        return [[part[at % len(part)] for at in range(max(map(len, lists))) for part in lists]]
+        return [alternating([[partial(_weighted_drift, weight, anchor) for anchor in part] for weight, part in kinds])]
 
     def score(self, run: Run) -> Score:
         bias, moved = self.left_and_moved(run)

@@ -97,10 +97,8 @@ class Equality(Objective):
 
     @cached_property
     def unit(self) -> float:
-        return max(self.head.typical_distance([*(cases.anchor for cases in self.sample()), *self._ordinary()]), _TINY)
-
-    def _ordinary(self) -> list[Anchor]:
-        return spaced(self.kept.anchors("train"), _SAMPLED_BATCHES)
+        ordinary = spaced(self.kept.anchors("train"), _SAMPLED_BATCHES)
+        return max(self.head.typical_distance([*(cases.anchor for cases in self.sample()), *ordinary]), _TINY)
 
     def losses(self) -> Sequence[Sequence[Loss]]:
         return [[partial(self._equal_loss, cases) for cases in self._batches("train")], *self._keep_losses()]

@@ -20,7 +20,7 @@ from causal_edit.progress import stage
 from causal_edit.sites import Site
 
 _SEARCH_STEPS, _TRAINED_LAYERS = 12, 4  # the closed-form start is near already, and ranks the layers well
-_FEW_LAYERS = 3
+_FEW_LAYERS, _FEW_STEPS = 3, 4
 _WIDER = 4  # the second rank that is tried, as a multiple of the first
 _MOST_CLASS_VALUES = 8  # of more classes, no one is a likely value, and each costs a validation pass
 _LEARNING_SHARE = 0.3  # of the budget: one basis that starts from DAS's settles that soon
@@ -35,12 +35,12 @@ def search_layers(contest: Contest, trained: bool = True) -> dict[tuple[Site, in
     """DAS's closed-form start at each layer. Gives the `trained` bases of the best few, by site and rank."""
     job, name = contest.job, contest.job.attribute.name
     # Where every case has new words, one subspace seldom wins, so it gets a shorter search.
-    layers, kept = (
-        (evenly(contest.layers, _FEW_LAYERS), 1) if job.attribute.open_ended else (contest.layers, _TRAINED_LAYERS)
-    )
+    layers, kept, steps = contest.layers, _TRAINED_LAYERS, _SEARCH_STEPS
+    if job.attribute.open_ended:
+        layers, kept, steps = evenly(layers, _FEW_LAYERS), 1, _FEW_STEPS
     cells = [(Site(layer), job.positions) for layer in layers]
     rank = contest.ranks(max(1, len(job.attribute.classes) - 1))[0]
-    rounds = [(len(cells), 0), (kept, job.settings.scaled(_SEARCH_STEPS))][: 1 + trained]
+    rounds = [(len(cells), 0), (kept, job.settings.scaled(steps))][: 1 + trained]
     with stage(0.2 if trained else 0.05):
         found = search_cells(job.interchanges, cells, {name: rank}, rounds, job.settings.seed, contest.work)
     contest.iia_by_layer = {each.cell[0].layer or 0: each.iia for each in found}

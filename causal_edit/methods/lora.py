@@ -18,12 +18,14 @@ from causal_edit.edits import Delta
 from causal_edit.engine.loop import Rated
 from causal_edit.engine.processes import Processes
 from causal_edit.engine.runner import SHORTCUTS
-from causal_edit.engine.subspaces import Whitener, gaussian
+from causal_edit.engine.subspaces import Whitener, completed, gaussian
 from causal_edit.errors import CausalEditError
 from causal_edit.jobs.job import Job
+from causal_edit.jobs.states import StateInvariance
 from causal_edit.methods.activations import activations, ordinary_batches
+from causal_edit.methods.first_reads import FirstReads
 from causal_edit.methods.learning import learn
-from causal_edit.methods.method import LEARNED, Contest, Method, Plan
+from causal_edit.methods.method import LEARNED, Contest, Method, Plan, Scaled
 from causal_edit.methods.oblique import folding_clamps_serve
 from causal_edit.patches.record import Patch
 from causal_edit.positions import Positions
@@ -34,7 +36,7 @@ from causal_edit.sites import Site, linear_layers
 # weights in its blocks than MiniLM gets fewer, since each of its steps costs more.
 _OPEN_ENDED_STEPS, _CLOSED_STEPS, _SMALL_MODEL = 2.5, 0.5, 11_000_000
 _SAMPLED_TOKENS = 2500  # for each layer's whitener
-_LAYERS_AT_ONCE = 42  # whose inputs are held in memory together
+_LAYERS_AT_ONCE = 72  # whose inputs are held in memory together
 
 
 @dataclass(frozen=True)
@@ -50,38 +52,37 @@ class _Recipe:
     gains: tuple[float, ...] = ()
 
 
-# Each was tuned on one model's validation split. An embedding bears large steps, which wreck a language model.
+# Each was set on one model's validation data. An embedding bears large steps, which wreck a language model.
 _FOR_VECTORS = _Recipe(16, 0.12, 0.4, 1.0)  # all-MiniLM-L6-v2; the highest rank that keeps its patch under 3 MB
-_FOR_SCORES = _Recipe(16, 0.048, 0.12, 0.5, steps=1.5)  # the SST-2 DistilBERT
-_FOR_DECISIONS = _Recipe(8, 0.0435, 0.1, 0.4)  # SmolLM2-135M-Instruct
-_FOR_ANSWERS = _Recipe(
-    4, 0.04, 0.07, 0.3, 0.8, norm_weight=50.0, lowest=0.33, outputs_only=True, gains=(1.12,)
-)  # GPT-2
+_FOR_SCORES = _Recipe(16, 0.06, 0.12, 1.0, steps=1.5)  # the SST-2 DistilBERT
+_FOR_TAGS = _Recipe(8, 0.04, 0.12, 0.5, steps=0.7)  # cautious, and not tuned
+_FOR_DECISIONS = _Recipe(12, 0.03, 0.08, 0.5, lowest=0.33)  # SmolLM2-135M-Instruct
+# GPT-2
+_FOR_ANSWERS = _Recipe(4, 0.04, 0.07, 0.3, 0.8, norm_weight=50.0, lowest=0.33, outputs_only=True, gains=(1.12,))
 
 
 def _recipe(job: Job) -> _Recipe:
     if "balanced" in job.goals:
         return _FOR_ANSWERS
     if not (job.head.predicts_words or job.head.has_few_outputs):
-        return _FOR_VECTORS
-    recipe, haste = _FOR_DECISIONS if job.head.predicts_words else _FOR_SCORES, job.settings.scale**-0.5
-    return replace(
-        recipe, up_rate=haste * recipe.up_rate, down_rate=haste * recipe.down_rate
-    )  # or a short fit goes nowhere
+        return _FOR_TAGS if job.head.output == "tags" else _FOR_VECTORS
+    recipe = _FOR_DECISIONS if job.head.predicts_words else _FOR_SCORES
+    haste = job.settings.scale**-0.5  # or a short fit goes nowhere
+    return replace(recipe, up_rate=haste * recipe.up_rate, down_rate=haste * recipe.down_rate)
 
 
 class _Term:
     """`down` is trained in whitened coordinates and `up` in units of the layer's output, so one rate suits them all."""
 
-    def __init__(self, site: Site, layer: nn.Module, whitener: Whitener, inputs: Tensor, rank: int, seed: int) -> None:
+    def __init__(self, site: Site, layer: nn.Module, whitener: Whitener, inputs: Tensor, down: Tensor) -> None:
         self.site, self.whitener = site, whitener
         with torch.no_grad():
             outputs = layer(inputs).float()
         # The median is blind to the first token's huge outputs in a causal model.
         squares = (outputs - outputs.median(dim=0).values).square().mean(dim=1)
         self.scale = float(squares[squares > 0].median().nan_to_num().sqrt())
-        self.down = gaussian(inputs.shape[1], rank, seed=seed).to(whitener.mean) / inputs.shape[1] ** 0.5
-        self.up = whitener.mean.new_zeros(outputs.shape[1], rank)
+        self.down = down.to(whitener.mean).contiguous()
+        self.up = whitener.mean.new_zeros(outputs.shape[1], down.shape[1])
 
     def parameters(self, recipe: _Recipe, layers: int) -> list[Rated]:
         return [
@@ -101,6 +102,13 @@ def _sampled_batches(job: Job) -> list[Batch]:
     batches = job.objective.prompts() + ordinary_batches(job)
     tokens = sum(batch.inputs["input_ids"].numel() for batch in batches)
     return spaced(batches, max(2, len(batches) * _SAMPLED_TOKENS // tokens))
+
+
+def _whiteners(inputs: Sequence[Tensor]) -> list[Whitener]:
+    found: list[Whitener] = []
+    for at, rows in enumerate(inputs):  # queries, keys and values have one input
+        found.append(found[-1] if at and torch.equal(rows, inputs[at - 1]) else Whitener.fit(rows, centred=False))
+    return found
 
 
 def _layers(job: Job, blocks: Sequence[Site], batch: Batch) -> list[tuple[Site, nn.Module]]:
@@ -142,16 +150,20 @@ class LowRankTerms(Plan):
         if not layers:
             return None
         dtype = job.runner.record(batches[0], [job.site(0, "input")])[0].dtype
+        objective = job.objective
+        # An embedder's larger steps do better from a random start.
+        reads = FirstReads(job, objective) if isinstance(objective, StateInvariance) else None
         for part in chunks(layers, _LAYERS_AT_ONCE):
             sites = [replace(site, component="input") for site, _ in part]
-            whitener, last = None, torch.zeros(0)
             with job.runner.rounded(), job.runner.expecting(sites):
                 inputs = activations(job.runner, batches, sites, Positions())
-            for (site, layer), rows in zip(part, inputs, strict=True):
-                if whitener is None or not torch.equal(rows, last):  # queries, keys and values have one input
-                    whitener, last = Whitener.fit(rows, centred=False), rows
+                whiteners = _whiteners(inputs)
+                starts = reads.at(sites, whiteners, self.rank) if reads else [None] * len(sites)
+            for (site, layer), rows, whitener, start in zip(part, inputs, whiteners, starts, strict=True):
                 seed = job.settings.seed * 10_007 + len(terms)
-                terms.append(_Term(site, layer, whitener, rows[::16].to(dtype), self.rank, seed))
+                down = gaussian(rows.shape[1], self.rank, seed=seed) / rows.shape[1] ** 0.5
+                down = down if start is None else completed(start, self.rank, seed)
+                terms.append(_Term(site, layer, whitener, rows[::16].to(dtype), recipe.first_norm * down))
 
         def edits() -> list[Delta]:
             return [term.delta() for term in terms]
@@ -159,24 +171,9 @@ class LowRankTerms(Plan):
         def norm_penalty() -> Tensor:
             return recipe.norm_weight * torch.stack([term.squared_norm() for term in terms]).sum()
 
-        for term in terms:
-            term.down *= recipe.first_norm
         parameters = [each for term in terms for each in term.parameters(recipe, len(terms))]
         learn(contest, self, processes, parameters, edits, [norm_penalty] * bool(recipe.norm_weight), rounded=True)
         return Patch(edits())
-
-
-@dataclass(frozen=True)
-class ScaledTerms(Plan):
-    """What was fitted to the training words falls a little short on new ones."""
-
-    form, folds = "scaled lora", True
-    gain: float = 1.0
-
-    def build(self, contest: Contest, processes: Processes) -> Patch:
-        learned = LowRankTerms(self.sites, self.rank, self.value, self.steps)
-        edits = next(each.patch.edits for each in contest.tried if each.plan == learned)
-        return Patch([replace(edit, up=self.gain * edit.up) for edit in edits if isinstance(edit, Delta)])
 
 
 class Lora(Method):
@@ -200,6 +197,6 @@ class Lora(Method):
         share = max(recipe.steps, _OPEN_ENDED_STEPS * smallness) if job.attribute.open_ended else _CLOSED_STEPS
         steps = max(1, round((recipe.steps if "balanced" in job.goals else share) * job.settings.budget))
         layers = layers if job.settings.layer is None else range(job.settings.layer, job.settings.layer + 1)
-        plan = tuple(map(job.site, layers)), contest.ranks(recipe.rank)[0], LEARNED, steps
-        if contest.attempt([LowRankTerms(*plan)], "Learning", 0.97):
-            contest.attempt([ScaledTerms(*plan, gain) for gain in recipe.gains], "Calibrating")
+        plan = LowRankTerms(tuple(map(job.site, layers)), contest.ranks(recipe.rank)[0], LEARNED, steps)
+        if contest.attempt([plan], "Learning", 0.97):
+            contest.attempt(Scaled.each(plan, recipe.gains), "Calibrating")

@@ -2,12 +2,13 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, ClassVar, TypeVar
 
 import torch
 
+from causal_edit.edits import scaled_edit
 from causal_edit.engine.processes import Processes
 from causal_edit.engine.sharing import SharedWork
 from causal_edit.engine.trials import Trial
@@ -39,6 +40,27 @@ class Plan(ABC):
     @abstractmethod
     def build(self, contest: "Contest", processes: Processes) -> Patch | None:
         """None if the data gives no such edit. Training may share its steps among `processes`."""
+
+
+@dataclass(frozen=True)
+class Scaled(Plan):
+    """A plan that was tried, made stronger: what was fitted to the training words falls a little short on new ones."""
+
+    form = "scaled"
+    of: Plan = field(kw_only=True)
+    gain: float = field(kw_only=True)
+
+    @classmethod
+    def each(cls, plan: Plan, gains: Sequence[float]) -> list["Scaled"]:
+        return [cls(plan.sites, plan.rank, plan.value, plan.steps, of=plan, gain=gain) for gain in gains]
+
+    @property
+    def folds(self) -> bool:  # type: ignore[override]
+        return self.of.folds
+
+    def build(self, contest: "Contest", processes: Processes) -> Patch:
+        edits = next(each.patch.edits for each in contest.tried if each.plan == self.of)
+        return Patch([scaled_edit(edit, self.gain) for edit in edits])
 
 
 @dataclass(frozen=True)

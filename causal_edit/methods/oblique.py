@@ -15,7 +15,7 @@ from causal_edit.jobs.job import Job
 from causal_edit.methods.activations import activations, ordinary_batches, whiteners
 from causal_edit.methods.das import search_at, search_layers
 from causal_edit.methods.learning import VALUE_RATE, learn
-from causal_edit.methods.method import LEARNED, Contest, Method, Plan, evenly
+from causal_edit.methods.method import LEARNED, Contest, Method, Plan, Scaled, evenly
 from causal_edit.patches.record import Patch
 from causal_edit.positions import Positions
 from causal_edit.sites import Site
@@ -28,7 +28,7 @@ _FIRST_READ_NORM, _FIRST_WRITE_NORM = 0.1, 3.0
 _NORM_WEIGHT = 40.0  # on the edits' squared norm at ordinary tokens
 _WORKING_IIA = 0.85  # of the best layer's; from such a layer on, the attribute is there to be read
 _STEPS_ALONE, _STEPS_AMONG_OTHERS = 0.8, 0.5  # of the budget
-_GAINS = (1.15, 1.3)  # what was fitted to the training words falls a little short on new ones
+_GAINS = (1.15, 1.3)
 
 
 class _TrainedClamp:
@@ -62,15 +62,13 @@ class _TrainedClamp:
         return (squared / self.whitener.floor**2 / tokens.shape[1]).mean()
 
 
-class _OnSites(Plan):
+@dataclass(frozen=True)
+class LearnedClamps(Plan):
+    form = "oblique"
+
     @property
     def folds(self) -> bool:  # type: ignore[override]
         return self.sites[0].component == "mlp"
-
-
-@dataclass(frozen=True)
-class LearnedClamps(_OnSites):
-    form = "oblique"
 
     def build(self, contest: Contest, processes: Processes) -> Patch:
         job, name, folds = contest.job, contest.job.attribute.name, self.folds
@@ -95,17 +93,6 @@ class LearnedClamps(_OnSites):
         parameters = [each for clamp in clamps for each in clamp.parameters()]
         learn(contest, self, processes, parameters, lambda: [each.clamp() for each in clamps], [norm_penalty])
         return Patch([each.clamp() for each in clamps])
-
-
-@dataclass(frozen=True)
-class ScaledClamps(_OnSites):
-    form = "scaled"
-    gain: float = 1.0
-
-    def build(self, contest: Contest, processes: Processes) -> Patch:
-        learned = LearnedClamps(self.sites, self.rank, self.value, self.steps)
-        edits = next(each.patch.edits for each in contest.tried if each.plan == learned)
-        return Patch([replace(edit, write=self.gain * edit.write) for edit in edits if isinstance(edit, Clamp)])
 
 
 def _is_the_only_choice(job: Job) -> bool:
@@ -154,6 +141,6 @@ class Oblique(Method):
         steps = max(
             1, round(settings.budget * (_STEPS_ALONE if _is_the_only_choice(contest.job) else _STEPS_AMONG_OTHERS))
         )
-        plan = (sites, contest.ranks(_RANK)[0], LEARNED, steps)
-        contest.attempt([LearnedClamps(*plan)], "Learning", 0.95)
-        contest.attempt([ScaledClamps(*plan, gain) for gain in _GAINS], "Calibrating")
+        plan = LearnedClamps(sites, contest.ranks(_RANK)[0], LEARNED, steps)
+        contest.attempt([plan], "Learning", 0.95)
+        contest.attempt(Scaled.each(plan, _GAINS), "Calibrating")
