@@ -94,7 +94,10 @@ class Clamp:
 
 @dataclass(frozen=True, eq=False)
 class Delta:
-    """Adds `up @ down` to a linear layer's weight, with `down` [r, in] and `up` [out, r]."""
+    """Adds `up @ down` to a linear layer's weight, with `down` [r, in] and `up` [out, r].
+
+    An embedding table counts as a linear layer whose input is one-hot.
+    """
 
     site: Site
     down: Tensor = field(repr=False)
@@ -107,9 +110,14 @@ class Delta:
 
     def add(self, inputs: Tensor, outputs: Tensor) -> Tensor:
         # A device map moves the input inside the layer, so only the output says where the layer runs.
-        precise = inputs.to(outputs.device, torch.promote_types(inputs.dtype, torch.float32))
+        device, dtype = (
+            outputs.device,
+            torch.promote_types(outputs.dtype, torch.promote_types(inputs.dtype, torch.float32)),
+        )
+        down, up = self.down.to(device, dtype), self.up.to(device, dtype)
         with _without_autocast(outputs):
-            return (outputs + precise @ self.down.to(precise).T @ self.up.to(precise).T).to(outputs.dtype)
+            low = inputs.to(device, dtype) @ down.T if inputs.is_floating_point() else down.T[inputs.to(device)]
+            return (outputs + low @ up.T).to(outputs.dtype)
 
     def __str__(self) -> str:
         return f"Add a rank-{self.down.shape[0]} term to the linear layer at {self.site}"

@@ -218,6 +218,11 @@ def is_linear(module: nn.Module) -> bool:
     return isinstance(module, nn.Linear) or name == "Conv1D" or alike
 
 
+def is_table(module: nn.Module) -> bool:
+    """Whether it only looks rows up. Subclasses scale them, or work out their own indices."""
+    return type(module) is nn.Embedding and module.max_norm is None
+
+
 def quantisation(weight: object) -> str | None:
     """The name of the form in which `weight` is kept, unless it is plain numbers that can be read and written."""
     if not isinstance(weight, Tensor):
@@ -245,6 +250,8 @@ def linear_weight(module: nn.Module) -> Tensor:
 def linear_widths(module: nn.Module) -> tuple[int, int]:
     """(in, out). Read from attributes, since a quantised weight has another shape."""
     inner: Any = getattr(module, "base_layer", module)
+    if is_table(inner):
+        return inner.num_embeddings, inner.embedding_dim
     return (inner.nx, inner.nf) if type(inner).__name__ == "Conv1D" else (inner.in_features, inner.out_features)
 
 

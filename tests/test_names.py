@@ -7,7 +7,7 @@ import pytest
 import torch
 import transformers as hf
 from named import QUERIES, RESUMES
-from sentence_transformers import SentenceTransformer
+from sentence_transformers import CrossEncoder, SentenceTransformer
 from tiny import JOBS, age_rows, close
 
 from causal_edit import CausalEditError, CausalEditWarning, Patch, audit, debias, merge, patch
@@ -71,6 +71,26 @@ def test_one_command_makes_an_embedder_heed_less_the_names_that_it_never_saw(fol
 def test_each_other_head_is_evened_out(models, kind):
     found = debias(*models[kind], preset="names", cases=RESUMES, method="lora", force=True, steps=24, progress=False)
     assert left(found, "gap") < 0.8 and "cases" in found.recipe
+
+
+def test_a_rerankers_patch_blurs_its_positions_and_ships_whole(cli, tmp_path):
+    ranker = CrossEncoder(str(named.saved(folder := tmp_path / "base", "reranker")), device="cpu")
+    positions = ranker.model.base_model.embeddings.position_embeddings.weight
+    positions.data.normal_(std=0.3, generator=torch.Generator().manual_seed(0))
+    ranker.save(str(folder))
+    found = debias(ranker, cases=RESUMES, method="lora", force=True, steps=4, progress=False)
+    merged = merge(ranker, found)
+    blurred = merged.model.base_model.embeddings.position_embeddings.weight
+    assert blurred[1:].diff(dim=0).norm() < 0.5 * positions[1:].diff(dim=0).norm() and close(blurred[0], positions[0])
+    found.save(file := tmp_path / "p.safetensors")
+    assert cli("merge", folder, file, "-o", tmp_path / "merged")[0] == 0
+    assert cli("export", folder, file, "--format", "peft", "-o", tmp_path / "adapter")[0] == 0
+    (adapted := CrossEncoder(str(folder), device="cpu")).load_adapter(str(tmp_path / "adapter"))
+    pairs = [(QUERIES[0], text) for text in RESUMES[:4]]
+    hooked = patch(ranker, file).predict(pairs, convert_to_tensor=True)
+    for each in (merged, CrossEncoder(str(tmp_path / "merged"), device="cpu"), adapted):
+        assert close(each.predict(pairs, convert_to_tensor=True), hooked, 1e-3)
+    assert not close(ranker.predict(pairs, convert_to_tensor=True), hooked, 1e-3)
 
 
 def test_tokens_are_matched_across_names_of_different_lengths():

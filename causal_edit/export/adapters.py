@@ -29,7 +29,7 @@ from causal_edit.patches.card import HERE, Packaging
 from causal_edit.patches.record import Patch
 from causal_edit.runtime.applying import PatchLike, as_patches, checked_view
 from causal_edit.runtime.views import make_view
-from causal_edit.sites import find_stacks, is_sentence_transformer, unwrap
+from causal_edit.sites import find_stacks, is_sentence_transformer, is_table, unwrap
 
 # The values that vLLM's --max-lora-rank takes, from its default up.
 _VLLM_RANKS = (16, 32, 64, 128, 256, 320, 512)
@@ -60,6 +60,9 @@ class _Adapter:
         self.terms = terms_of(held)
         self.rank = max(1, *(term.rank for term in self.terms.values()))
         self.has_bias = any(term.constant.any() for term in self.terms.values())
+        if self.has_bias and any(map(is_table, self.terms)):
+            advice = commands.advice("peft", view, patches)
+            raise CausalEditError(f"PEFT cannot hold both a clamp's constant and a delta on an embedding. {advice}")
         code = f'from peft import PeftModel\n\nmodel = PeftModel.from_pretrained(base, "{HERE}")'
         if is_sentence_transformer(base):
             code = f'model.load_adapter("{HERE}")  # on the base, as a {type(base).__name__}'
@@ -69,7 +72,8 @@ class _Adapter:
         tensors = {}
         for layer, term in self.terms.items():
             key = f"base_model.model.{self.paths[layer]}"
-            tensors[f"{key}.lora_A.weight"], tensors[f"{key}.lora_B.weight"] = term.factors(self.rank)
+            name = "lora_embedding_{}" if is_table(layer) else "lora_{}.weight"
+            tensors[f"{key}.{name.format('A')}"], tensors[f"{key}.{name.format('B')}"] = term.factors(self.rank)
             if self.has_bias:
                 tensors[f"{key}.lora_B.bias"] = term.constant.float()
         config = {
@@ -78,7 +82,7 @@ class _Adapter:
             "target_modules": sorted(self.paths[layer] for layer in self.terms),
             "r": self.rank,
             "lora_alpha": self.rank,  # PEFT scales by alpha / r
-            "fan_in_fan_out": is_transposed(next(iter(self.terms))),
+            "fan_in_fan_out": any(is_transposed(layer) and not is_table(layer) for layer in self.terms),
             "inference_mode": True,
             **({"lora_bias": True} if self.has_bias else {}),
         }

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from causal_edit.edits import Clamp, Delta, Edit, Replace
 from causal_edit.patches.record import Patch
 from causal_edit.runtime.hooks import widened
-from causal_edit.sites import is_linear, linear_weight, linear_widths, locate, quantisation
+from causal_edit.sites import is_linear, is_table, linear_weight, linear_widths, locate, quantisation
 
 _ROUNDING = 1e-6  # a value that is this near to what the bias reads as was meant to equal it
 Placed = tuple[Edit, nn.Module]
@@ -29,13 +29,14 @@ def module_paths(model: nn.Module) -> dict[nn.Module, str]:
 
 
 def is_transposed(layer: nn.Module) -> bool:
-    return type(layer).__name__ == "Conv1D"
+    """Whether its weight is [in, out]."""
+    return type(layer).__name__ == "Conv1D" or is_table(layer)
 
 
 def _is_its_weight(module: Any) -> bool:
     """Whether the layer just multiplies by its weight. Some keep plain numbers, and round or scale them as they run."""
     plain = type(module) is nn.Linear or type(module).__module__ == "transformers.pytorch_utils"
-    if plain and "forward" not in vars(module):
+    if is_table(module) or (plain and "forward" not in vars(module)):
         return True
     weight = linear_weight(module)
     probe = torch.randn(1, 4, weight.shape[1], generator=torch.Generator().manual_seed(0), device="cpu").to(weight)
@@ -61,10 +62,10 @@ def term_obstacle(edit: Edit, module: nn.Module) -> str | None:
     """Why the edit is no `Term`, if it is not."""
     if isinstance(edit, Replace):
         return "it replaces a whole parameter"
-    if not is_linear(module):
-        return "it does not act on a linear layer"
     if isinstance(edit, Delta):
         return None
+    if not is_linear(module):
+        return "it does not act on a linear layer"
     return "weights act on every token alike" if edit.positions.rule != "all" else _weight_obstacle(module)
 
 
@@ -167,7 +168,7 @@ def folded_values(model: nn.Module, placed: Sequence[Placed], read: Read) -> dic
 
     values: dict[str, Callable[[], Tensor]] = {name: partial(current, "", name) for name in replaced}
     for layer, edits in _by_layer(placed).items():
-        moves_bias = layer.bias is not None and any(isinstance(edit, Clamp) for edit in edits)
+        moves_bias = any(isinstance(edit, Clamp) for edit in edits) and layer.bias is not None
         for name in ("weight", "bias") if moves_bias else ("weight",):
             values[_joined(paths[layer], name)] = partial(folded, layer, edits, name)
     return values

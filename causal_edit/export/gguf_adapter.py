@@ -19,7 +19,7 @@ from causal_edit.export.shipment import Shipment
 from causal_edit.files import GGUF, check_writable, new_folder, user_path, write_atomically
 from causal_edit.patches.card import Packaging
 from causal_edit.runtime.applying import checked_view
-from causal_edit.sites import find_stacks, unwrap
+from causal_edit.sites import find_stacks, is_table, unwrap
 
 _PROVENANCE_KEY = "causal_edit.export"
 _LORA, _CONTROL = "--lora", "--control-vector"
@@ -71,7 +71,7 @@ class _Tensors:
         for layer, term in terms.items():
             edit = max((edit for edit, module in placed if module is layer), key=lambda e: isinstance(e, Clamp))
             name = self.layout.tensor_name(self.model, paths[layer]) if layer in paths else None
-            if name is None:
+            if name is None or is_table(layer):
                 self._refuse("llama.cpp applies no adapter to that layer", edit)
             if term.constant.any():
                 if not name.endswith("ffn_down") or self.layout.control == "block":

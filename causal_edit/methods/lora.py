@@ -23,6 +23,7 @@ from causal_edit.errors import CausalEditError
 from causal_edit.jobs.job import Job
 from causal_edit.jobs.states import StateInvariance
 from causal_edit.methods.activations import activations, ordinary_batches
+from causal_edit.methods.blurring import Blur
 from causal_edit.methods.first_reads import FirstReads
 from causal_edit.methods.learning import learn
 from causal_edit.methods.method import LEARNED, Contest, Method, Plan, Scaled
@@ -164,14 +165,18 @@ class LowRankTerms(Plan):
                 down = gaussian(rows.shape[1], self.rank, seed=seed) / rows.shape[1] ** 0.5
                 down = down if start is None else completed(start, self.rank, seed)
                 terms.append(_Term(site, layer, whitener, rows[::16].to(dtype), recipe.first_norm * down))
+        # It did nothing for an embedder or a classifier.
+        blurs = reads and job.head.takes_queries and job.settings.layer is None
+        blur = Blur.of(job.runner.model) if blurs else None
 
         def edits() -> list[Delta]:
-            return [term.delta() for term in terms]
+            return [term.delta() for term in terms] + ([blur.delta()] if blur else [])
 
         def norm_penalty() -> Tensor:
             return recipe.norm_weight * torch.stack([term.squared_norm() for term in terms]).sum()
 
         parameters = [each for term in terms for each in term.parameters(recipe, len(terms))]
+        parameters += blur.parameters() if blur else []
         learn(contest, self, processes, parameters, edits, [norm_penalty] * bool(recipe.norm_weight), rounded=True)
         return Patch(edits())
 

@@ -21,6 +21,7 @@ from causal_edit.sites import (
     Location,
     find_stacks,
     is_linear,
+    is_table,
     is_transformers_model,
     linear_widths,
     locate,
@@ -120,8 +121,11 @@ def check_edit(model: nn.Module, edit: Edit) -> Location:
             raise CausalEditError(f"{edit.parameter} at {edit.site} is offloaded. Merge the patch, then offload.")
         wanted, actual = list(edit.value.shape), list(parameter.shape)
     elif isinstance(edit, Delta):
-        if not is_linear(location.module):
-            raise CausalEditError(f"A delta needs a linear layer, but {edit.site} is {type(location.module).__name__}.")
+        if not (is_linear(location.module) or is_table(location.module)):
+            raise CausalEditError(
+                f"A delta needs a linear layer or a plain nn.Embedding, but {edit.site} is "
+                f"{type(location.module).__name__}."
+            )
         wanted, actual = [edit.down.shape[1], edit.up.shape[0]], list(linear_widths(location.module))
     else:
         generates = getattr(unwrap(model), "can_generate", lambda: False)()
