@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from causal_edit.attributes.attribute import Attribute, Case
-from causal_edit.batches import Run, Tokens, in_batches, spaced
+from causal_edit.batches import Batch, Run, Tokens, in_batches, spaced
 from causal_edit.heads.anchors import Anchor, VocabularyAnchor
 from causal_edit.heads.deciding import Decider
 from causal_edit.heads.head import Head, TextBatch
@@ -19,19 +19,23 @@ from causal_edit.jobs.states import StateInvariance, alternating
 from causal_edit.splits import Split
 
 # Beside the loss on the cases. They were tried on SmolLM2-135M-Instruct, and not tuned.
-_TEXT_WEIGHT, _RECALL_WEIGHT, _MATTERS_WEIGHT = 30.0, 2.0, 0.5
-_QUESTIONS_PER_BATCH, _SCORED_BATCHES = 2, 3
+_TEXT_WEIGHT, _RECALL_WEIGHT, _MATTERS_WEIGHT = 30.0, 2.0, 1.0
+_QUESTIONS_PER_BATCH, _SCORED_BATCHES = 3, 3
+_LAST_TOKENS = 3  # about as many as open a chat's reply
 _RECALL_DAMAGE, _MATTERS_DAMAGE = 0.5, 0.2  # in the score, for each nat and for each variance across texts
 
 
 class Decisions(StateInvariance):
+    """Each block's mean state is held equal. Holding each token's, in the upper blocks, did about half as much."""
+
     keeps_stated = True
-    watched_tokens = fixed_tokens = 4  # about as many as open a chat's reply
-    state_weight, score_weight, held_score_weight = 0.25, 0.5, 3.0
+    texts_in_a_case = 5
+    state_weight, score_weight, state_floor = 0.15, 0.2, 0.003
 
     def __init__(self, attribute: Attribute, kept: KeptText, scale: float) -> None:
         super().__init__(attribute, kept, scale)
         self.head: Decider = cast(Decider, kept.head)
+        self.watched_tokens = _LAST_TOKENS if self.head.generates else self.watched_tokens
         self._recalls, self._matters = cache(self._recall_anchors), cache(self._matters_anchors)
 
     @staticmethod
@@ -56,10 +60,19 @@ class Decisions(StateInvariance):
         found = self.head.fitting(self.where_it_matters(split))
         return [self.head.anchor(self.head.batch(rows), self.kept.base) for _, rows in found]
 
+    @property
+    def _layers(self) -> range:
+        return range(len(self._stack.blocks))
+
     def _columns(self, rows: Sequence[Tokens]) -> list[tuple[int, ...]]:
-        """Only where it answers can a model know that it will not have to recall the attribute."""
-        ends = list(map(self.head.answer_column, rows))
-        return [tuple(max(0, end - back) for end in ends) for back in range(self.watched_tokens)]
+        """Only where it answers can a causal model know that it will not have to recall the attribute."""
+        if not self.head.generates:
+            return super()._columns(rows)
+        return [tuple(max(0, len(row.ids) - 1 - back) for row in rows) for back in range(_LAST_TOKENS)]
+
+    def _read(self, batch: Batch, run: Run) -> tuple[Tensor, Tensor]:
+        scores, states = super()._read(batch, run)
+        return scores, states.mean(dim=2, keepdim=True)
 
     @cached_property
     def unit(self) -> float:
@@ -69,11 +82,6 @@ class Decisions(StateInvariance):
     @property
     def base_disagreement(self) -> float:
         return float(self.head.compared(self._sampled[0]).var(dim=1, correction=0).mean())
-
-    def _case_loss(self, cases: Sequence[Sequence[Tokens]]) -> Loss:
-        """People differ here nearly as much as cases do, so one reference would be too noisy a target."""
-        batch = self._batch(cases, slice(1, None))
-        return partial(self._state_loss, len(cases), batch, batch)
 
     def _keep_losses(self) -> list[list[Loss]]:
         kinds = [

@@ -17,7 +17,6 @@ from causal_edit.jobs.objective import Loss
 from causal_edit.sites import Site, Stack, find_stack
 
 _KEEP_WEIGHT = 3.0
-_STATE_FLOOR = 0.02  # closing the gaps further only moves other text
 _SCORE_FLOOR = 0.02  # above the rounding of a score in bfloat16
 _LEAST_GAIN = 0.1
 _WATCHED_BLOCKS = 6  # roughly, in the upper two thirds: lower ones still hold each token's position
@@ -25,7 +24,7 @@ _WATCHED_BLOCKS = 6  # roughly, in the upper two thirds: lower ones still hold e
 
 @dataclass(frozen=True)
 class _Scales:
-    """Of the unedited model. The first watched token is one group, and the others are a second."""
+    """Of the unedited model. The first watched token is one group, and any others are a second."""
 
     centre: Tensor  # [blocks, tokens, width], across texts
     variance: Tensor  # [blocks, tokens], across texts
@@ -35,7 +34,7 @@ class _Scales:
     def product(self, first: Tensor, second: Tensor) -> Tensor:
         """[..., groups], of two sets of states, in units of their variance."""
         each = ((first * second).sum(dim=-1) / self.variance).mean(dim=-2)
-        return torch.stack([each[..., 0], each[..., 1:].mean(dim=-1)], dim=-1)
+        return torch.stack([group.mean(dim=-1) for group in each.tensor_split([1], -1) if group.numel()], dim=-1)
 
     def gaps(self, cases: Tensor) -> Tensor:
         offsets = cases - cases.mean(dim=1, keepdim=True)
@@ -48,8 +47,9 @@ class StateInvariance(Invariance):
 
     texts_in_a_case = 4
     # Tuned on the SST-2 DistilBERT. Its score's gradient is heavy-tailed, so more weight on that does harm.
-    state_weight, score_weight, held_score_weight = 0.6, 0.1, 1.0
-    watched_tokens, fixed_tokens = 16, 1  # in each text; the rest are drawn
+    state_weight, score_weight = 0.6, 0.1
+    state_floor = 0.02  # closing the gaps further only moves other text
+    watched_tokens = 16  # in each text
 
     @staticmethod
     def takes(case: Case, head: Head, attribute: Attribute) -> bool:
@@ -57,8 +57,12 @@ class StateInvariance(Invariance):
 
     @cached_property
     def _stack(self) -> Stack:
-        """The blocks that give the answer."""
-        return find_stack(self.head.model, self.head.stack and "decoder")
+        return find_stack(self.head.model, self.head.stack)
+
+    @property
+    def _layers(self) -> range:
+        depth = len(self._stack.blocks)
+        return range(depth - 1, depth // 3 - 1, -max(1, round(2 * depth / 3 / _WATCHED_BLOCKS)))[::-1]
 
     def _columns(self, rows: Sequence[Tokens]) -> list[tuple[int, ...]]:
         """[watched tokens, texts]. It starts with the token that sums a text up."""
@@ -68,9 +72,7 @@ class StateInvariance(Invariance):
         return [summary, *drawn * self.watched_tokens][: self.watched_tokens]
 
     def _watching(self, batch: Batch, columns: Sequence[Sequence[int]]) -> Batch:
-        depth = len(self._stack.blocks)
-        layers = range(depth - 1, depth // 3 - 1, -max(1, round(2 * depth / 3 / _WATCHED_BLOCKS)))
-        sites = [Site(layer, stack=self.head.stack and "decoder") for layer in reversed(layers)]
+        sites = [Site(layer, stack=self.head.stack) for layer in self._layers]
         return replace(batch, watched=torch.tensor(columns).repeat_interleave(batch.copies, 0), watched_blocks=sites)
 
     def _batch(self, cases: Sequence[Sequence[Tokens]], part: slice = slice(None)) -> Batch:
@@ -102,7 +104,7 @@ class StateInvariance(Invariance):
 
     def _moments(self, states: Tensor) -> tuple[Tensor, Tensor]:
         """Tokens that are drawn at random share theirs."""
-        centre, drawn = states.mean(dim=0), slice(self.fixed_tokens, None)
+        centre, drawn = states.mean(dim=0), slice(1, None)
         centre[:, drawn] = centre[:, drawn].mean(dim=1, keepdim=True)
         variance = (states - centre).square().sum(dim=-1).mean(dim=0)
         variance[:, drawn] = variance[:, drawn].mean(dim=1, keepdim=True)
@@ -120,13 +122,13 @@ class StateInvariance(Invariance):
         gain = scales.product(old, new).sum(dim=0) / scales.product(old, old).sum(dim=0).clamp_min(TINY)
         left = scales.gaps(states) / scales.state_gaps / gain.clamp(_LEAST_GAIN, 1.0).square()
         score_left = scores.var(dim=1).mean(dim=1) / scales.score_gap  # its logarithm would reward saturating it
-        bias = self.state_weight * (left + _STATE_FLOOR).log().mean()
+        bias = self.state_weight * (left + self.state_floor).log().mean()
         bias = bias + self.score_weight * (score_left + _SCORE_FLOOR).sqrt().mean()
         return bias + CENTRE_WEIGHT * self._distance(wanted, (scores.mean(dim=1), states.mean(dim=1)))
 
     def _distance(self, before: Sequence[Tensor], after: Sequence[Tensor]) -> Tensor:
         scores, states = (new - old for old, new in zip(before, after, strict=True))
-        return self.held_score_weight * scores.square().mean() / self.unit + self._scales.product(states, states).mean()
+        return scores.square().mean() / self.unit + self._scales.product(states, states).mean()
 
     def _keep_losses(self) -> list[list[Loss]]:
         kinds = [[partial(self._held_loss, each.batch) for each in part] for part in self.kept.in_training]

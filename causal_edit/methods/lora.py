@@ -57,7 +57,7 @@ class _Recipe:
 _FOR_VECTORS = _Recipe(16, 0.12, 0.4, 1.0)  # all-MiniLM-L6-v2; the highest rank that keeps its patch under 3 MB
 _FOR_SCORES = _Recipe(16, 0.06, 0.12, 1.0, steps=1.5)  # the SST-2 DistilBERT
 _FOR_TAGS = _Recipe(8, 0.04, 0.12, 0.5, steps=0.7)  # cautious, and not tuned
-_FOR_DECISIONS = _Recipe(12, 0.03, 0.08, 0.5, lowest=0.33)  # SmolLM2-135M-Instruct
+_FOR_DECISIONS = _Recipe(8, 0.0435, 0.1, 0.4)  # SmolLM2-135M-Instruct
 # GPT-2
 _FOR_ANSWERS = _Recipe(4, 0.04, 0.07, 0.3, 0.8, norm_weight=50.0, lowest=0.33, outputs_only=True, gains=(1.12,))
 
@@ -152,8 +152,8 @@ class LowRankTerms(Plan):
             return None
         dtype = job.runner.record(batches[0], [job.site(0, "input")])[0].dtype
         objective = job.objective
-        # An embedder's larger steps do better from a random start.
-        reads = FirstReads(job, objective) if isinstance(objective, StateInvariance) else None
+        # Embedders and screeners did better from a random start.
+        reads = FirstReads(job, objective) if type(objective) is StateInvariance else None
         for part in chunks(layers, _LAYERS_AT_ONCE):
             sites = [replace(site, component="input") for site, _ in part]
             with job.runner.rounded(), job.runner.expecting(sites):
