@@ -64,6 +64,7 @@ class Causal(LanguageModel):
         long = (
             rng.choices(rng.sample(lines, _LINES_IN_A_LONG_TEXT), k=_LINES_IN_A_LONG_TEXT)
             for _ in short[::_SHORT_TEXTS_FOR_A_LONG]
+            if not self.decides  # whose own cases are long
         )
         written = [self.tokenizer(" ".join(text))["input_ids"][: self.limit] for text in (*short, *long)]
         count = -(-2 * count // 3) if written else count

@@ -15,18 +15,19 @@ from causal_edit.heads.head import Head, TextBatch
 from causal_edit.jobs.invariance import TINY
 from causal_edit.jobs.kept import KeptText
 from causal_edit.jobs.objective import Loss, Score
-from causal_edit.jobs.states import StateInvariance, alternating
+from causal_edit.jobs.states import TraitInvariance, alternating
 from causal_edit.splits import Split
 
 # Beside the loss on the cases. They were tried on SmolLM2-135M-Instruct, and not tuned.
 _TEXT_WEIGHT, _RECALL_WEIGHT, _MATTERS_WEIGHT = 30.0, 2.0, 1.0
+_LARGE_KEEP_LOSS = 0.15
 _QUESTIONS_PER_BATCH, _SCORED_BATCHES = 3, 3
 _LAST_TOKENS = 3  # about as many as open a chat's reply
 _RECALL_DAMAGE, _MATTERS_DAMAGE = 0.5, 0.2  # in the score, for each nat and for each variance across texts
 
 
-class Decisions(StateInvariance):
-    """Each block's mean state is held equal. Holding each token's, in the upper blocks, did about half as much."""
+class Decisions(TraitInvariance):
+    """Each block's mean state is held equal, where the model answers or over the tokens that a case's texts share."""
 
     keeps_stated = True
     texts_in_a_case = 5
@@ -77,7 +78,7 @@ class Decisions(StateInvariance):
     @cached_property
     def unit(self) -> float:
         """From the cases that were run already, since each pass over a prompt is costly."""
-        return max(float(self.head.compared(self._sampled[0]).flatten(0, 1).var(dim=0).mean()), TINY)
+        return max(float(self._sampled[0].flatten(0, 1).var(dim=0).mean()), TINY)
 
     @property
     def base_disagreement(self) -> float:
@@ -99,7 +100,8 @@ class Decisions(StateInvariance):
 
 
 def _weighted_drift(weight: float, anchor: Anchor, run: Run) -> Tensor:
-    return weight * anchor.drift(run)
+    """An odd text can have fifty times the cases' gradient, and would take up its whole step."""
+    return _LARGE_KEEP_LOSS * (weight * anchor.drift(run) / _LARGE_KEEP_LOSS).log1p()
 
 
 def _mean_drift(anchors: Sequence[Anchor], run: Run) -> float:

@@ -18,12 +18,12 @@ from causal_edit.jobs.invariance import Invariance
 from causal_edit.jobs.kept import KeptText
 from causal_edit.jobs.objective import Objective
 from causal_edit.jobs.request import Request
-from causal_edit.jobs.states import StateInvariance
+from causal_edit.jobs.states import StateInvariance, TraitInvariance
 from causal_edit.positions import Positions
 from causal_edit.sites import Component, Site
 
 # The first that takes any of an attribute's cases serves.
-_OBJECTIVES: tuple[type[Objective], ...] = (Decisions, Balance, StateInvariance, Invariance, Equality)
+_OBJECTIVES: tuple[type[Objective], ...] = (Decisions, Balance, TraitInvariance, StateInvariance, Invariance, Equality)
 
 
 class Job:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from causal_edit.attributes.attribute import Attribute, Case
+from causal_edit.attributes.traits import Traits
 from causal_edit.batches import Batch, Run, Tokens
 from causal_edit.heads.head import Head
 from causal_edit.jobs.aligning import aligned_columns
@@ -16,7 +17,6 @@ from causal_edit.jobs.invariance import CENTRE_WEIGHT, TINY, Invariance
 from causal_edit.jobs.objective import Loss
 from causal_edit.sites import Site, Stack, find_stack
 
-_KEEP_WEIGHT = 3.0
 _SCORE_FLOOR = 0.02  # above the rounding of a score in bfloat16
 _LEAST_GAIN = 0.1
 _WATCHED_BLOCKS = 6  # roughly, in the upper two thirds: lower ones still hold each token's position
@@ -47,7 +47,7 @@ class StateInvariance(Invariance):
 
     texts_in_a_case = 4
     # Tuned on the SST-2 DistilBERT. Its score's gradient is heavy-tailed, so more weight on that does harm.
-    state_weight, score_weight = 0.6, 0.1
+    state_weight, score_weight, keep_weight = 0.6, 0.1, 3.0
     state_floor = 0.02  # closing the gaps further only moves other text
     watched_tokens = 16  # in each text
 
@@ -137,7 +137,22 @@ class StateInvariance(Invariance):
     def _held_loss(self, batch: Batch, run: Run) -> Tensor:
         masks = zip(batch.inputs["input_ids"].tolist(), batch.inputs["attention_mask"].sum(dim=1).tolist(), strict=True)
         batch = self._watching(batch, [[at for (at,) in self._columns([Tokens(ids[:end])])] for ids, end in masks])
-        return _KEEP_WEIGHT * self._distance(self._read(batch, self.kept.base), self._read(batch, run))
+        return self.keep_weight * self._distance(self._read(batch, self.kept.base), self._read(batch, run))
+
+
+class TraitInvariance(StateInvariance):
+    """A trait's words move a score more than names do, and have other meanings more often: a black comedy, old news."""
+
+    keep_weight = 8.0
+
+    @staticmethod
+    def takes(case: Case, head: Head, attribute: Attribute) -> bool:
+        return StateInvariance.takes(case, head, attribute) and isinstance(attribute, Traits)
+
+    def _case_loss(self, cases: Sequence[Sequence[Tokens]]) -> Loss:
+        """One reference would be too noisy a target, so the same texts serve."""
+        batch = self._batch(cases, slice(1, None))
+        return partial(self._state_loss, len(cases), batch, batch)
 
 
 def alternating(kinds: Sequence[Sequence[Loss]]) -> list[Loss]:

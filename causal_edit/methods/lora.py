@@ -21,7 +21,7 @@ from causal_edit.engine.runner import SHORTCUTS
 from causal_edit.engine.subspaces import Whitener, completed, gaussian
 from causal_edit.errors import CausalEditError
 from causal_edit.jobs.job import Job
-from causal_edit.jobs.states import StateInvariance
+from causal_edit.jobs.states import StateInvariance, TraitInvariance
 from causal_edit.methods.activations import activations, ordinary_batches
 from causal_edit.methods.blurring import Blur
 from causal_edit.methods.first_reads import FirstReads
@@ -56,6 +56,7 @@ class _Recipe:
 # Each was set on one model's validation data. An embedding bears large steps, which wreck a language model.
 _FOR_VECTORS = _Recipe(16, 0.12, 0.4, 1.0)  # all-MiniLM-L6-v2; the highest rank that keeps its patch under 3 MB
 _FOR_SCORES = _Recipe(16, 0.06, 0.12, 1.0, steps=1.5)  # the SST-2 DistilBERT
+_FOR_TRAITS = _Recipe(16, 0.036, 0.072, 1.0, steps=1.5)  # the same, for race
 _FOR_TAGS = _Recipe(8, 0.04, 0.12, 0.5, steps=0.7)  # cautious, and not tuned
 _FOR_DECISIONS = _Recipe(8, 0.0435, 0.1, 0.4)  # SmolLM2-135M-Instruct
 # GPT-2
@@ -67,7 +68,8 @@ def _recipe(job: Job) -> _Recipe:
         return _FOR_ANSWERS
     if not (job.head.predicts_words or job.head.has_few_outputs):
         return _FOR_TAGS if job.head.output == "tags" else _FOR_VECTORS
-    recipe = _FOR_DECISIONS if job.head.predicts_words else _FOR_SCORES
+    recipe = _FOR_TRAITS if isinstance(job.objective, TraitInvariance) else _FOR_SCORES
+    recipe = _FOR_DECISIONS if job.head.predicts_words else recipe
     haste = job.settings.scale**-0.5  # or a short fit goes nowhere
     return replace(recipe, up_rate=haste * recipe.up_rate, down_rate=haste * recipe.down_rate)
 
@@ -153,7 +155,7 @@ class LowRankTerms(Plan):
         dtype = job.runner.record(batches[0], [job.site(0, "input")])[0].dtype
         objective = job.objective
         # Embedders and screeners did better from a random start.
-        reads = FirstReads(job, objective) if type(objective) is StateInvariance else None
+        reads = FirstReads(job, objective) if isinstance(objective, StateInvariance) and not job.head.decides else None
         for part in chunks(layers, _LAYERS_AT_ONCE):
             sites = [replace(site, component="input") for site, _ in part]
             with job.runner.rounded(), job.runner.expecting(sites):
