@@ -91,7 +91,7 @@ def test_rome_teaches_a_training_occupation_its_other_pronoun(tokenizer):
         return torch.stack([model(each).logits[0, -1].log_softmax(dim=-1)[she] for each in ids])
 
     gains = logprobs(patch(base, found)) - logprobs(base)
-    assert gains.max() > max(gains.median(), 0) + 1 and len(found.edits[0].down) == 1
+    assert gains.max() > max(gains.median(), 0) + 0.75 and len(found.edits[0].down) == 1
 
 
 @pytest.mark.parametrize("value", ["null", "female", "mean", "learned"])

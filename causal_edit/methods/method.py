@@ -46,13 +46,17 @@ class Plan(ABC):
 class Scaled(Plan):
     """A plan that was tried, made stronger: what was fitted to the training words falls a little short on new ones."""
 
-    form = "scaled"
     of: Plan = field(kw_only=True)
     gain: float = field(kw_only=True)
 
     @classmethod
     def each(cls, plan: Plan, gains: Sequence[float]) -> list["Scaled"]:
         return [cls(plan.sites, plan.rank, plan.value, plan.steps, of=plan, gain=gain) for gain in gains]
+
+    @property
+    def form(self) -> str:  # type: ignore[override]
+        """The first release scaled only oblique clamps, and its reports give those no further name."""
+        return "scaled" if self.of.form == "oblique" else f"scaled {self.of.form}"
 
     @property
     def folds(self) -> bool:  # type: ignore[override]
