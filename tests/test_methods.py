@@ -53,14 +53,14 @@ def test_the_default_folds_and_without_that_preference_all_compete(stereotype_pa
 def test_learned_edits_are_held_small_on_ordinary_text(method, tokenizer, monkeypatch):
     base, options = (
         build("gpt2", vocabulary=len(tokenizer)),
-        {"steps": 6, "layer": 1, "force": True, "progress": False},
+        {"steps": 20, "layer": 1, "force": True, "progress": False},
     )
     held = debias(base, tokenizer, method=method, **options)
     monkeypatch.setattr(oblique, "_NORM_WEIGHT", 0.0)
     monkeypatch.setattr(lora, "_FOR_ANSWERS", replace(lora._FOR_ANSWERS, norm_weight=0.0))
     free, text = debias(base, tokenizer, method=method, **options), "the river rises in the northern hills"
     held, free = (sum(explain(patch(base, each), tokenizer, text).changes[0]) for each in (held, free))
-    assert held < 0.99 * free
+    assert held < 0.9 * free
 
 
 @pytest.mark.parametrize("method", ["das", "inlp", "leace", "difference-of-means"])
