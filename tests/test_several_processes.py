@@ -5,14 +5,20 @@ import os
 import socket
 import subprocess
 import sys
+import threading
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 import rank_job
 import tiny
+import torch
 
 from causal_edit import Patch
+from causal_edit.batches import Batch
 from causal_edit.edits import tensors_of
+from causal_edit.engine.processes import Processes
 
 
 def free_port():
@@ -83,3 +89,28 @@ def test_the_command_under_torchrun_writes_one_file_and_one_result(tokenizer, tm
     )
     assert done.returncode == 0, done.stderr
     assert done.stdout.count("Wrote ") == 1 and Patch.load(tmp_path / "p").audit
+
+
+def test_any_number_of_processes_take_even_shares_and_all_get_the_rows_in_order(monkeypatch):
+    count, generator, taken, meeting = 3, torch.Generator().manual_seed(0), Counter(), threading.Barrier(3, timeout=30)
+    texts, posted = [torch.randint(999, (1 + at % 4, 5), generator=generator) for at in range(200)], [None] * count
+
+    def gather(self, mine):
+        posted[self.index] = mine[0]
+        meeting.wait()
+        found = list(posted)
+        meeting.wait()
+        return found
+
+    def work(index):
+        def run(batch):
+            taken[index] += len(batch.inputs["input_ids"])
+            return batch.inputs["input_ids"]
+
+        split = Processes(index, count).splitting(run)
+        return all(torch.equal(split(Batch({"input_ids": ids})), ids) for ids in texts)
+
+    monkeypatch.setattr(Processes, "gather", gather)
+    with ThreadPoolExecutor(count) as pool:
+        assert all(pool.map(work, range(count)))
+    assert taken.total() == sum(map(len, texts)) and max(taken.values()) < 1.15 * taken.total() / count

@@ -70,15 +70,17 @@ class Processes:
         """
 
         def split(batch: Batch) -> Tensor:
+            # The text decides who takes the first part, so that odd rows do not all fall to one process.
+            turn = int(next(iter(batch.inputs.values())).long().sum()) % self.count
             if batch not in _parts:
-                _parts[batch] = batch.part(self.index, self.count)
+                _parts[batch] = batch.part((self.index - turn) % self.count, self.count)
             mine = None
             if (part := _parts[batch]) is not None:
                 part.vocabulary = batch.vocabulary
                 mine = run(part)
             found = self.gather([None if mine is None else mine.detach().cpu()])
             found[self.index], device = mine, _device() if mine is None else mine.device
-            return torch.cat([each.to(device) for each in found if each is not None])
+            return torch.cat([each.to(device) for each in found[turn:] + found[:turn] if each is not None])
 
         return run if self.count == 1 else split
 
