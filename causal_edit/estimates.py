@@ -160,7 +160,7 @@ def estimate(drawn: Array, base_drawn: Array | None = None, units: int | None = 
     low, high = np.quantile(resampled[np.isfinite(resampled)], [0.025, 0.975])
     p_value = None
     if base_drawn is not None and len(base_drawn) == len(drawn):
-        change = resampled - base_drawn[1:]
-        change = change[np.isfinite(change)]
+        defined = np.isfinite(resampled) & np.isfinite(base_drawn[1:])
+        change = resampled[defined] - base_drawn[1:][defined]
         p_value = min(1.0, 2 * (1 + min(int((change <= 0).sum()), int((change >= 0).sum()))) / (1 + len(change)))
     return Estimate(value, float(low), float(high), p_value, units)

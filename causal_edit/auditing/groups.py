@@ -92,12 +92,10 @@ class Comparison:
         moments = draws(lambda weights: weights @ columns / weights.sum(axis=1, keepdims=True), outcomes.units)
         means, shuffled = moments[:, :-count].reshape(-1, *values.shape[1:]), _shuffled_means(values, outcomes.units)
         overall = means[..., :count].mean(axis=1, keepdims=True)
-        with np.errstate(divide="ignore", invalid="ignore"):
-            deviations = np.sqrt(moments[:, None, -count:] - overall**2)
-            self.offsets, self.chance_offsets = (
-                (means[..., :count] - overall) / deviations,
-                shuffled[..., :count] / deviations[0],
-            )
+        variances = moments[:, None, -count:] - overall**2
+        deviations = np.sqrt(np.where(variances > 0, variances, np.nan))  # texts that all score alike give no unit
+        self.offsets = (means[..., :count] - overall) / deviations
+        self.chance_offsets = shuffled[..., :count] / deviations[0]
         self.rates, self.chance_rates = means[..., count:], shuffled[..., count:]
 
     def _grouped(self, values: Array, grouping: str, scores: Sequence[int] | slice = slice(None)) -> Array:
