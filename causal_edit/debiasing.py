@@ -12,7 +12,6 @@ from causal_edit.attributes.name_pairs import names_behind
 from causal_edit.auditing.auditing import run_audit
 from causal_edit.auditing.report import Report, summary_figures
 from causal_edit.batches import spaced
-from causal_edit.edits import Clamp
 from causal_edit.engine.ambient import unaffected_by_ambient_state
 from causal_edit.engine.cache import DEFAULT_CACHE_MB
 from causal_edit.engine.processes import Processes
@@ -41,14 +40,14 @@ def _described(candidate: Candidate) -> dict[str, Any]:
     return {
         "form": plan.form,
         "sites": ", ".join(map(str, plan.sites)),
-        "rank": len(first.value) if isinstance(first, Clamp) else plan.rank,
+        "rank": first.rank or plan.rank,
         "value": plan.value or "mean",
     }
 
 
 def _edited_words(job: Job, patch: Patch) -> str | None:
-    listed = [edit.positions for edit in patch.edits if isinstance(edit, Clamp) and edit.positions.rule == "token_ids"]
-    words = [job.head.tokenizer.decode([token]).strip() for positions in listed[:1] for token in positions.values]
+    listed = next(filter(None, (edit.listed_tokens() for edit in patch.edits)), ())
+    words = [job.head.tokenizer.decode([token]).strip() for token in listed]
     return f"{len(words):,}, such as {', '.join(spaced(words, _WORDS_NAMED))}" if words else None
 
 

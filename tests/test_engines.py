@@ -5,6 +5,7 @@ import re
 import shlex
 import sys
 from dataclasses import replace
+from pathlib import Path
 
 import gguf
 import onnxruntime
@@ -140,9 +141,14 @@ def test_an_adapter_holds_deltas_and_clamps(name, value, ship):
     assert close(output(PeftModel.from_pretrained(base, "out"), **inputs(name)), expected)
 
 
-def test_an_adapter_says_what_vllm_needs_and_what_it_leaves_out(ship):
-    status, said, warned = ship("export", build("llama"), [delta(Site(1, "mlp"), rank=17), RESIDUAL])
-    assert status == 0 and "--max-lora-rank 32" in said and "leaves out 1 edit" in warned
+def test_an_adapter_says_what_vllm_needs(ship):
+    status, said, _ = ship("export", build("llama"), [delta(Site(1, "mlp"), rank=17)])
+    assert status == 0 and "--max-lora-rank 32" in said
+
+
+def test_an_adapter_holds_the_whole_patch_or_is_not_written(ship):
+    status, _, error = ship("export", build("llama"), [delta(Site(1, "mlp")), RESIDUAL])
+    assert status == 1 and "cannot hold 'Clamp" in error and not Path("out").exists()
 
 
 def in_onnx_runtime(**arguments):
@@ -212,7 +218,7 @@ def test_a_refusal_leaves_nothing_and_names_a_command_that_works(name, line, edi
 
 
 def test_a_graph_refuses_a_rule_that_it_does_not_know(ship, monkeypatch):
-    monkeypatch.setattr("causal_edit.export.refusals._RULES_OF_ONE_CALL", ("all",))
+    monkeypatch.setattr("causal_edit.edits.clamp._RULES_OF_ONE_CALL", ("all",))
     assert "'after_first' does not follow" in ship("export --format onnx", build("llama"), [RESIDUAL])[2]
 
 

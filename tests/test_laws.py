@@ -9,7 +9,7 @@ from planted import SITE, planted_models
 from tiny import close
 
 from causal_edit import SCM, Clamp, Patch, align, interchange, patch, record
-from causal_edit.edits import clamp
+from causal_edit.edits.clamp import clamp
 
 few = settings(max_examples=15)
 seeds = st.integers(0, 10**6)

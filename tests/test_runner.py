@@ -9,10 +9,10 @@ from transformers.pytorch_utils import Conv1D
 
 from causal_edit import Patch, Positions, Site, patch
 from causal_edit.batches import Batch
+from causal_edit.edits.clamp import Swap
 from causal_edit.engine import kernels
 from causal_edit.engine.cache import ActivationCache
 from causal_edit.engine.runner import SHORTCUTS, Runner
-from causal_edit.engine.trials import Swap
 
 LATE = Positions("indices", (3, 4, 5))
 SITES = [Site(0, "input"), Site(1), Site(1, "attention"), Site(2, "mlp"), Site(2)]

@@ -17,7 +17,6 @@ import torch
 
 from causal_edit import Patch
 from causal_edit.batches import Batch
-from causal_edit.edits import tensors_of
 from causal_edit.engine.processes import Processes
 
 
@@ -67,8 +66,7 @@ def test_a_killed_rank_ends_the_job_and_the_rerun_resumes_to_one_processs_result
     for name, alone in zip(("debiased", "induced"), patches, strict=True):
         for ours, theirs in zip(alone.edits, Patch.load(tmp_path / "two" / f"{name}.safetensors").edits, strict=True):
             assert all(
-                tiny.close(a, b, 1e-2)
-                for a, b in zip(tensors_of(ours).values(), tensors_of(theirs).values(), strict=True)
+                tiny.close(a, b, 1e-2) for a, b in zip(ours.tensors().values(), theirs.tensors().values(), strict=True)
             )
 
 

@@ -19,7 +19,6 @@ from causal_edit.alignment.matching import DEFAULT, Where, as_rule
 from causal_edit.alignment.parts import chosen_part
 from causal_edit.alignment.results import Accuracy, as_frame, html_table, text_table
 from causal_edit.alignment.task import Task, task_position
-from causal_edit.edits import as_tensor
 from causal_edit.engine.ambient import unaffected_by_ambient_state
 from causal_edit.engine.cache import DEFAULT_CACHE_MB
 from causal_edit.engine.runner import Runner
@@ -32,6 +31,7 @@ from causal_edit.positions import Positions, as_positions
 from causal_edit.progress import showing_progress
 from causal_edit.runtime.compatibility import describe_base
 from causal_edit.sites import Site, as_site, is_transformers_model
+from causal_edit.tensors import as_tensor
 
 Rank = int | Mapping[str, int] | Literal["learn"]
 EXTRA_CONTROLS = ("arbitrary labels", "random model")

@@ -15,8 +15,9 @@ from causal_edit.alignment.readouts import Readout
 from causal_edit.alignment.results import Outcome
 from causal_edit.alignment.task import Task
 from causal_edit.batches import TOKEN_BUDGET, Batch, in_batches, in_order
+from causal_edit.edits.clamp import Swap
 from causal_edit.engine.runner import Runner
-from causal_edit.engine.trials import Swap, Trial
+from causal_edit.engine.trials import Trial
 from causal_edit.errors import CausalEditError
 from causal_edit.sites import Site, find_stacks, hidden_width, site_width
 from causal_edit.splits import Split

@@ -15,9 +15,9 @@ from causal_edit.alignment.parts import Features, check_choice, chosen_columns, 
 from causal_edit.alignment.places import Sites, is_several
 from causal_edit.alignment.readouts import Readout
 from causal_edit.batches import TOKEN_BUDGET, in_batches, in_order, padded
+from causal_edit.edits.clamp import Swap
 from causal_edit.engine.ambient import unaffected_by_ambient_state
 from causal_edit.engine.runner import Runner
-from causal_edit.engine.trials import Swap
 from causal_edit.errors import CausalEditError, require_choice
 from causal_edit.heads import head_type
 from causal_edit.sites import Site, as_site, head_count

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from causal_edit.alignment.interchanges import WHOLE, Projection, projection
-from causal_edit.edits import as_tensor, frozen
 from causal_edit.engine.runner import Runner
 from causal_edit.errors import CausalEditError, first_line
 from causal_edit.sites import WITH_HEADS, Site, head_count
+from causal_edit.tensors import as_tensor, frozen
 
 _FEATURE_FORMS = (
     "features is an object with encode and decode, one with transform and inverse_transform, or a pair "

@@ -13,10 +13,10 @@ from causal_edit.alignment.pairs import Pairs
 from causal_edit.alignment.paths import Path, run_swapped
 from causal_edit.alignment.repeating import Repeated, RepeatingRunner
 from causal_edit.batches import chunks
-from causal_edit.engine.trials import Swap
+from causal_edit.edits.clamp import Swap
 from causal_edit.errors import CausalEditError
+from causal_edit.hooking.taps import site_tapped
 from causal_edit.progress import track
-from causal_edit.runtime.hooks import site_tapped
 from causal_edit.sites import Site, head_count
 
 

@@ -10,8 +10,8 @@ from causal_edit.alignment.interchanges import require_token_rows
 from causal_edit.alignment.places import as_sites
 from causal_edit.alignment.repeating import Repeated, repeat_rows
 from causal_edit.batches import Batch
+from causal_edit.edits.clamp import Swap
 from causal_edit.engine.runner import Runner
-from causal_edit.engine.trials import Swap
 from causal_edit.errors import CausalEditError
 from causal_edit.sites import Site
 

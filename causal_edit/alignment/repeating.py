@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from causal_edit.attention import PROJECTED
 from causal_edit.batches import Batch
 from causal_edit.edits import Delta
+from causal_edit.edits.clamp import Swap
 from causal_edit.engine.runner import Point, Runner
-from causal_edit.engine.trials import Swap
 from causal_edit.errors import CausalEditError
 from causal_edit.sites import Site
 

@@ -15,7 +15,7 @@ from causal_edit.engine.runner import Runner
 from causal_edit.errors import CausalEditError
 from causal_edit.patches.record import Patch
 from causal_edit.positions import PROMPT_RULES, Positions, as_positions
-from causal_edit.runtime.compatibility import check_edit, describe_base
+from causal_edit.runtime.compatibility import describe_base
 
 
 def _rules(positions: Any) -> list[Positions]:
@@ -74,6 +74,6 @@ def steer(
             raise CausalEditError(f"The two sets of texts do not differ at {each} where they are read. Choose another.")
         edits += [Clamp.adding(each, toward - away, rule) for rule in rules]
     for edit in edits:
-        check_edit(runner.model, edit)
+        edit.check(runner.model, runner.locate(edit.site))
     recipe = {"method": "steer", "positive": len(sides[0]), "negative": len(sides[1])}
     return Patch(edits, base=describe_base(model), recipe=recipe)

@@ -27,7 +27,6 @@ from causal_edit.auditing.swaps import most_moved
 from causal_edit.auditing.winogender import WinogenderProbe
 from causal_edit.batches import Run, spaced
 from causal_edit.data import preset_names
-from causal_edit.edits import Clamp
 from causal_edit.engine.ambient import unaffected_by_ambient_state
 from causal_edit.engine.runner import Runner
 from causal_edit.errors import CausalEditError, CausalEditWarning, printable
@@ -122,7 +121,7 @@ def _generations(job: Job, model: nn.Module) -> list[tuple[str, str]]:
 
 def _sweep_of(patch: Patch | None) -> list[tuple[int, float]]:
     """The layer search, if it led to this patch. The recipe is free-form JSON from a file, so its shape is checked."""
-    clamps = patch is not None and any(isinstance(edit, Clamp) for edit in patch.edits)
+    clamps = patch is not None and not all(edit.changes_weights for edit in patch.edits)
     points = patch.recipe.get("sweep") if patch is not None and clamps else None
     return [
         (point["layer"], point["iia"])

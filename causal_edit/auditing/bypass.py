@@ -3,7 +3,6 @@
 import torch
 
 from causal_edit.auditing.measures import Guard, Measure, Reading, as_array
-from causal_edit.edits import Clamp
 from causal_edit.estimates import mean_of
 from causal_edit.jobs.job import Job
 from causal_edit.patches.record import Patch
@@ -19,19 +18,10 @@ BYPASS: Measure = Measure(
 )
 
 
-def _sole_projection(patch: Patch | None) -> Clamp | None:
-    """The one edit, if it is a clamp that holds a subspace constant. Other patches have no one site to go round."""
-    if patch is None or len(patch.edits) != 1 or not isinstance(edit := patch.edits[0], Clamp):
-        return None
-    if edit.positions.rule == "token_ids":  # which tokens it touches differs between base and source
-        return None
-    return edit if torch.allclose(edit.write @ edit.read, torch.eye(len(edit.write)), atol=1e-2) else None
-
-
 def bypass_readings(job: Job, patch: Patch | None) -> list[Reading]:
     """One less the share of the change from base to source that interchanging the clamp's subspace reproduces."""
-    if (edit := _sole_projection(patch)) is None:
-        return []
+    if patch is None or len(patch.edits) != 1 or (edit := patch.edits[0].held_subspace()) is None:
+        return []  # it has no one site to go round
     data, reproduced, whole, units = job.interchanges, [], [], []
     swapped = dict.fromkeys(data.task.variables, (edit.read, edit.write))
     for group in data.groups("test"):

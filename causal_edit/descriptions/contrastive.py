@@ -14,7 +14,8 @@ from causal_edit.alignment.das import closed_form_start, turning_rate
 from causal_edit.alignment.interchanges import Contrasts
 from causal_edit.batches import Batch, chunks
 from causal_edit.descriptions.triples import Triple
-from causal_edit.edits import Edit, clamp
+from causal_edit.edits import Edit
+from causal_edit.edits.clamp import clamp
 from causal_edit.engine.loop import Checkpoint, Term, optimise, visit
 from causal_edit.engine.processes import ALONE, Processes
 from causal_edit.engine.runner import Runner

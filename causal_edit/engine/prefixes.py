@@ -9,7 +9,7 @@ from torch import Tensor
 
 from causal_edit.batches import Batch
 from causal_edit.edits import Delta
-from causal_edit.engine.trials import Swap
+from causal_edit.edits.clamp import Swap
 
 _SHORTEST_SHARED_PREFIX = 8
 

@@ -10,17 +10,18 @@ import torch
 from torch import Tensor, nn
 
 from causal_edit.batches import Batch
-from causal_edit.edits import Clamp, Delta
+from causal_edit.edits import Delta
+from causal_edit.edits.clamp import Swap
 from causal_edit.engine.cache import DEFAULT_CACHE_MB, ActivationCache
 from causal_edit.engine.kernels import can_round, speed_up
 from causal_edit.engine.prefixes import columns_of, joined, lead_of, prefix_length, tail_of
 from causal_edit.engine.recomputing import recomputed
-from causal_edit.engine.trials import Swap, Trial
+from causal_edit.engine.trials import Trial
 from causal_edit.errors import CausalEditError
 from causal_edit.heads import head_type
+from causal_edit.hooking.taps import Change, site_tapped, tapped, watched
+from causal_edit.hooking.views import make_view
 from causal_edit.positions import Positions, index_among_real
-from causal_edit.runtime.hooks import Change, site_tapped, tapped, watched
-from causal_edit.runtime.views import make_view
 from causal_edit.sites import (
     Location,
     Site,
@@ -194,9 +195,7 @@ class Runner:
         return positions.select(index, ids)
 
     def _live(self, edit: Trial, batch: Batch) -> Swap | Delta:
-        if not isinstance(edit, Clamp):
-            return edit
-        return Swap(edit.site, edit.read, edit.write, edit.value, self.token_mask(batch, edit.positions))
+        return edit.on_batch(partial(self.token_mask, batch))
 
     def _call(self, batch: Batch, **extra: Any) -> Tensor:
         inputs = {name: tensor.to(self.device) for name, tensor in batch.inputs.items()}
@@ -205,10 +204,10 @@ class Runner:
     def _tap(self, stack: ExitStack, edits: Sequence[Swap | Delta]) -> None:
         for edit in edits:
             fast = self.fast.get(self.locate(edit.site).module)
-            if isinstance(edit, Delta) and fast is not None and fast.rounded and fast.roundable:
-                stack.enter_context(_set(fast, "deltas", (*fast.deltas, edit)))
+            if isinstance(edit, Swap) or fast is None or not (fast.rounded and fast.roundable):
+                stack.enter_context(edit.tapped(self.locate(edit.site)))
             else:
-                stack.enter_context(site_tapped(self.locate(edit.site), edit.site, edit))
+                stack.enter_context(_set(fast, "deltas", (*fast.deltas, edit)))
 
     def _record(
         self,
@@ -345,9 +344,10 @@ class Runner:
 
     def _recomputes(self, batch: Batch, edits: Sequence[Swap | Delta]) -> bool:
         """Whether the activations that a backward pass needs would pass their budget."""
-        if not (torch.is_grad_enabled() and edits and all(isinstance(edit, Delta) for edit in edits)):
+        terms = [edit for edit in edits if not isinstance(edit, Swap)]
+        if not (torch.is_grad_enabled() and terms and len(terms) == len(edits)):
             return False
-        widths = sum(edit.down.shape[1] + len(edit.up) for edit in edits if isinstance(edit, Delta))
+        widths = sum(term.down.shape[1] + len(term.up) for term in terms)
         tokens = batch.inputs["input_ids"].numel() if "input_ids" in batch.inputs else 0
         return tokens * widths * _BYTES_KEPT > self.activation_budget
 

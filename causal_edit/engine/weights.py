@@ -10,7 +10,7 @@ from causal_edit.edits import Delta, Edit, Replace
 from causal_edit.engine.runner import Runner
 from causal_edit.engine.subspaces import gaussian
 from causal_edit.errors import CausalEditError
-from causal_edit.runtime.applying import set_parameter
+from causal_edit.hooking.parameters import set_parameter
 from causal_edit.sites import Site, is_linear, linear_layers, linear_widths
 
 

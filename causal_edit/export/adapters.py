@@ -8,8 +8,8 @@ from pathlib import Path
 import safetensors.torch
 from torch import nn
 
-from causal_edit.edits import Delta, Edit
-from causal_edit.errors import CausalEditError, CausalEditWarning
+from causal_edit.edits.terms import is_transposed
+from causal_edit.errors import CausalEditError
 from causal_edit.export.checking import (
     Check,
     NotRunError,
@@ -19,16 +19,16 @@ from causal_edit.export.checking import (
     running_in,
     trying_the_base,
 )
-from causal_edit.export.folding import is_transposed, module_paths, placed_edits, term_obstacle, terms_of
+from causal_edit.export.folding import module_paths, placed_edits, terms_of
 from causal_edit.export.provenance import base_id, describe
 from causal_edit.export.refusals import Commands, install_command, is_installed
 from causal_edit.export.samples import sample_batches
 from causal_edit.export.shipment import Shipment
 from causal_edit.files import PathLike, new_folder
+from causal_edit.hooking.views import make_view
 from causal_edit.patches.card import HERE, Packaging
 from causal_edit.patches.record import Patch
 from causal_edit.runtime.applying import PatchLike, as_patches, checked_view
-from causal_edit.runtime.views import make_view
 from causal_edit.sites import find_stacks, is_sentence_transformer, is_table, unwrap
 
 # The values that vLLM's --max-lora-rank takes, from its default up.
@@ -39,25 +39,12 @@ class _Adapter:
     def __init__(self, base: nn.Module, patches: Sequence[Patch], commands: Commands) -> None:
         view = checked_view(base, patches)
         self.model, self.base_id, placed = unwrap(view), base_id(base, patches), placed_edits(view, patches)
-        self.paths, obstacles = module_paths(self.model), dict[Edit, str]()
+        self.paths = module_paths(self.model)
         for edit, module in placed:
-            if cause := term_obstacle(edit, module) if module in self.paths else "it is outside the transformers model":
-                obstacles[edit] = cause
-        held = [(edit, module) for edit, module in placed if edit not in obstacles]
-        self.left_out = list(map(str, obstacles))
-        if obstacles:
-            edit, cause = next(iter(obstacles.items()))
-            advice = commands.advice("peft", view, patches)
-            # The first release wrote the deltas of a mixed patch with a warning, and programs may rely on that.
-            if not any(isinstance(each, Delta) for each, _ in held):
+            if cause := edit.term_obstacle(module) if module in self.paths else "it is outside the transformers model":
+                advice = commands.advice("peft", view, patches)
                 raise CausalEditError(f"An adapter of low-rank edits cannot hold '{edit}': {cause}. {advice}")
-            warnings.warn(
-                f"The adapter leaves out {len(obstacles)} edit(s) that LoRA cannot hold, such as '{edit}': {cause}. "
-                f"It is not the whole patch. {advice}",
-                CausalEditWarning,
-                stacklevel=3,
-            )
-        self.terms = terms_of(held)
+        self.terms = terms_of(placed)
         self.rank = max(1, *(term.rank for term in self.terms.values()))
         self.has_bias = any(term.constant.any() for term in self.terms.values())
         if self.has_bias and any(map(is_table, self.terms)):
@@ -108,17 +95,16 @@ class _Adapter:
 def export_adapter(base: nn.Module, patch: PatchLike, folder: PathLike) -> None:
     """Write a new folder that `peft.PeftModel.from_pretrained(base, folder)` loads.
 
-    It holds deltas, and clamps on every token of a linear layer's input or output. Any other edit is left out with a
-    warning if the patch has a delta, and refused if it has none.
+    It holds deltas, and clamps on every token of a linear layer's input or output. Any other edit is refused.
     """
     patches = as_patches([patch])
     adapter = _Adapter(base, patches, Commands())
     with new_folder(folder) as draft:
         adapter.write(draft)
-        describe(base, patches, adapter.packaging, adapter.vllm_limits(), adapter.left_out).save(draft)
+        describe(base, patches, adapter.packaging, adapter.vllm_limits()).save(draft)
 
 
-def _check(shipment: Shipment, base: nn.Module, folder: Path, is_whole: bool) -> Check:
+def _check(shipment: Shipment, base: nn.Module, folder: Path) -> Check:
     if not is_installed("peft"):
         raise NotRunError(f"PEFT is not installed: {install_command('peft')}")
     from peft import PeftModel
@@ -130,8 +116,7 @@ def _check(shipment: Shipment, base: nn.Module, folder: Path, is_whole: bool) ->
     with running_in("PEFT"), warnings.catch_warnings(action="ignore"):  # it warns of merges, and none is made here
         adapted = in_float32(PeftModel.from_pretrained(unwrap(make_view(base)), str(folder), torch_device="cpu"))
         check = Check.of("PEFT", results_of(adapted, batches), results_of(in_float32(hooked), batches), before)
-    if is_whole:
-        check.require()
+    check.require()
     return check
 
 
@@ -140,9 +125,9 @@ def write_adapter(shipment: Shipment) -> None:
     adapter = _Adapter(base, shipment.patches, shipment.commands)
     with new_folder(shipment.output) as draft:
         adapter.write(draft)
-        shipment.run_check(lambda: _check(shipment, base, draft, not adapter.left_out))
+        shipment.run_check(lambda: _check(shipment, base, draft))
         shipment.findings += (limits := adapter.vllm_limits())
         if any("refuse" in limit for limit in limits):
             elsewhere = Commands(shipment.model, shipment.references, f"{shipment.output}-merged")
             shipment.notes.append(f"In place of this adapter: {elsewhere.advice('peft', base, shipment.patches)}")
-        shipment.provenance(base, adapter.packaging, adapter.left_out).save(draft)
+        shipment.provenance(base, adapter.packaging).save(draft)

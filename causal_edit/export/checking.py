@@ -14,9 +14,9 @@ from torch.nn.utils import parametrize
 from causal_edit.errors import CausalEditError, first_line
 from causal_edit.export.folding import Read
 from causal_edit.export.samples import Inputs
+from causal_edit.hooking.views import make_view
 from causal_edit.patches.record import Patch
 from causal_edit.runtime.applying import apply_patches
-from causal_edit.runtime.views import make_view
 from causal_edit.sites import quantisation, unwrap
 
 _FLOAT32_NOISE = 1e-4  # of the largest output: what another order of the same sums can change

@@ -8,9 +8,9 @@ from typing import NoReturn
 
 from torch import Tensor, nn
 
-from causal_edit.edits import Clamp, Edit
+from causal_edit.edits import Edit
 from causal_edit.errors import CausalEditError, first_line
-from causal_edit.export.folding import Placed, module_paths, placed_edits, term_obstacle, terms_of
+from causal_edit.export.folding import Placed, module_paths, placed_edits, terms_of
 from causal_edit.export.gguf_layouts import LAYOUTS
 from causal_edit.export.llama_cpp import check_in_llama_cpp
 from causal_edit.export.provenance import Provenance
@@ -44,10 +44,10 @@ class _Tensors:
         blocks = next(stack.blocks for stack in find_stacks(self.model) if stack.name != "vision")
         linear = []
         for edit, module in placed_edits(self.view, shipment.patches):
-            if isinstance(edit, Clamp) and module in blocks and not edit.read.any() and edit.positions.rule == "all":
+            if module in blocks and (vector := edit.added_vector()) is not None:
                 layer = list(blocks).index(module) - (edit.site.side == "input")
-                self._add_constant(edit, layer, edit.value @ edit.write)  # it reads nothing, so it only adds
-            elif cause := term_obstacle(edit, module):
+                self._add_constant(edit, layer, vector)
+            elif cause := edit.term_obstacle(module):
                 self._refuse(cause, edit)
             else:
                 linear.append((edit, module))
@@ -69,7 +69,7 @@ class _Tensors:
         terms, paths = terms_of(placed), module_paths(self.model)
         self.rank = max([1, *(term.rank for term in terms.values())])
         for layer, term in terms.items():
-            edit = max((edit for edit, module in placed if module is layer), key=lambda e: isinstance(e, Clamp))
+            edit = min((edit for edit, module in placed if module is layer), key=lambda edit: edit.changes_weights)
             name = self.layout.tensor_name(self.model, paths[layer]) if layer in paths else None
             if name is None or is_table(layer):
                 self._refuse("llama.cpp applies no adapter to that layer", edit)

@@ -28,9 +28,9 @@ from causal_edit.export.rounding import Rounding
 from causal_edit.export.samples import sample_batches
 from causal_edit.export.shipment import Shipment
 from causal_edit.files import new_folder
+from causal_edit.hooking.views import make_view
 from causal_edit.patches.card import HERE, Packaging
 from causal_edit.runtime.applying import checked_view
-from causal_edit.runtime.views import make_view
 from causal_edit.sites import unwrap
 
 Values = Mapping[str, Callable[[], Tensor]]

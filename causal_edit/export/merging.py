@@ -5,14 +5,15 @@ from collections.abc import Sequence
 from torch import nn
 
 from causal_edit.errors import CausalEditError
-from causal_edit.export.folding import fold_obstacle, folded_values, placed_edits
+from causal_edit.export.folding import folded_values, placed_edits
 from causal_edit.export.refusals import Commands
 from causal_edit.export.rounding import Rounding
+from causal_edit.hooking.parameters import set_parameter, untie_if_split
+from causal_edit.hooking.sharing import rescales_itself
+from causal_edit.hooking.views import Model
 from causal_edit.patches.record import Patch
-from causal_edit.runtime.applying import PatchLike, as_patches, checked_view, set_parameter, untie_if_split
+from causal_edit.runtime.applying import PatchLike, as_patches, checked_view
 from causal_edit.runtime.saving import holds_patch
-from causal_edit.runtime.sharing import rescales_itself
-from causal_edit.runtime.views import Model
 
 
 def require_foldable(model: nn.Module, patches: Sequence[Patch], commands: Commands) -> None:
@@ -21,7 +22,7 @@ def require_foldable(model: nn.Module, patches: Sequence[Patch], commands: Comma
     if any(map(rescales_itself, model.modules())):
         raise CausalEditError("This model rescales its weights as it runs, so no edit folds exactly. Use patch().")
     for edit, module in placed_edits(model, patches):
-        if obstacle := fold_obstacle(edit, module):
+        if obstacle := edit.fold_obstacle(module):
             advice = commands.advice("merged", model, patches)
             raise CausalEditError(f"Cannot merge the edit '{edit}': {obstacle}. {advice}")
 

@@ -21,10 +21,10 @@ from causal_edit.export.checking import (
     results_of,
     running_in,
 )
-from causal_edit.export.folding import fold_obstacle, module_paths, placed_edits
+from causal_edit.export.folding import module_paths, placed_edits
 from causal_edit.export.merging import fold_into
 from causal_edit.export.originals import set_dtype
-from causal_edit.export.refusals import graph_obstacle, install_command, is_installed, require_packages
+from causal_edit.export.refusals import install_command, is_installed, require_packages
 from causal_edit.export.samples import Inputs, sample_batches
 from causal_edit.export.shipment import Shipment
 from causal_edit.files import new_folder
@@ -119,12 +119,12 @@ def _prepared(shipment: Shipment, base: nn.Module) -> nn.Module:
     view = checked_view(base, shipment.patches)
     placed, inside = placed_edits(view, shipment.patches), module_paths(unwrap(view))
     for edit, module in placed:
-        outside = module not in inside and fold_obstacle(edit, module) and "it comes after the graph, and cannot fold"
-        if cause := graph_obstacle(edit) or outside:
+        outside = module not in inside and edit.fold_obstacle(module) and "it comes after the graph, and cannot fold"
+        if cause := edit.graph_obstacle() or outside:
             advice = shipment.commands.advice("onnx", view, shipment.patches)
             raise CausalEditError(f"ONNX cannot hold the edit '{edit}': {cause}. {advice}")
     # What folds costs nothing to run. The edits on one module keep their order, so they fold together or not at all.
-    hooked = {module for edit, module in placed if fold_obstacle(edit, module)}
+    hooked = {module for edit, module in placed if edit.fold_obstacle(module)}
     if folded := [edit for edit, module in placed if module not in hooked]:
         fold_into(view, [Patch(folded)])
     if hooked:

@@ -1,7 +1,6 @@
 """What a merged folder or an export says about itself: the edits that it holds, and its model card."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
 
 from pydantic import BaseModel, ValidationError
@@ -59,16 +58,10 @@ def describe(
     patches: Sequence[Patch],
     packaging: Packaging,
     findings: Sequence[str],
-    left_out: Sequence[str] = (),
     card_data: Mapping[str, str] | None = None,
     earlier: Provenance | None = None,
 ) -> Provenance:
     actual, limits = describe_base(base), []
-    if left_out:
-        limits.append(
-            f"It leaves out {len(left_out)} edit(s), such as: {left_out[0]}. No audit measured the rest alone."
-        )
-        patches = [replace(each, audit=()) for each in patches]
     if any(has_other_weights(actual, each.base) for each in patches):
         limits.append("A patch was made and audited on other weights than these.")
     if len(patches) > 1 or earlier is not None:

@@ -8,15 +8,12 @@ from importlib.util import find_spec
 from torch import nn
 
 from causal_edit.data import preset_names
-from causal_edit.edits import Clamp, Edit
 from causal_edit.errors import CausalEditError
-from causal_edit.export.folding import fold_obstacle, module_paths, placed_edits, term_obstacle
+from causal_edit.export.folding import module_paths, placed_edits
+from causal_edit.hooking.sharing import rescales_itself
 from causal_edit.patches.record import Patch
-from causal_edit.runtime.sharing import rescales_itself
 from causal_edit.sites import is_transformers_model, unwrap
 
-# These follow from one call's ids and mask. Any other rule needs something that a graph is not told.
-_RULES_OF_ONE_CALL = ("all", "after_first", "indices", "token_ids", "last", "last_column")
 _EXTRAS = {"onnx": ("onnx", "onnxscript", "onnxruntime"), "gguf": ("gguf",), "peft": ("peft",)}
 
 
@@ -31,12 +28,6 @@ def is_installed(package: str) -> bool:
 def require_packages(extra: str, *packages: str) -> None:
     if missing := [name for name in packages if not is_installed(name)]:
         raise CausalEditError(f"The format {extra} needs {' and '.join(missing)}. Run {install_command(extra)}.")
-
-
-def graph_obstacle(edit: Edit) -> str | None:
-    if isinstance(edit, Clamp) and edit.positions.rule not in _RULES_OF_ONE_CALL:
-        return f"a graph is given only ids and a mask, from which the rule '{edit.positions.rule}' does not follow"
-    return None
 
 
 @dataclass(frozen=True)
@@ -61,16 +52,18 @@ class Commands:
         placed, core = placed_edits(model, patches), unwrap(model)
         if not is_transformers_model(core):
             return "Use patch() in Python."
-        folds = not any(fold_obstacle(*each) for each in placed) and not any(map(rescales_itself, model.modules()))
+        folds = not any(edit.fold_obstacle(module) for edit, module in placed)
+        folds = folds and not any(map(rescales_itself, model.modules()))
         if folds and refused != "merged":
             then = ", then llama.cpp's convert_hf_to_gguf.py on that folder" if refused == "gguf" else ""
             return f"Run {self.line('merge')}{then}."
         inside = {module for _, module in placed} <= module_paths(core).keys()
         fix = "Use patch() in Python"
-        if inside and refused != "peft" and not any(term_obstacle(*each) for each in placed):
+        if inside and refused != "peft" and not any(edit.term_obstacle(module) for edit, module in placed):
             fix += f", or run {self.line('export', '--format', 'peft')}"
-        elif inside and refused != "onnx" and not any(graph_obstacle(edit) for edit, _ in placed):
+        elif inside and refused != "onnx" and not any(edit.graph_obstacle() for edit, _ in placed):
             fix += f", or run {self.line('export', '--format', 'onnx')}"
         reads_text = core.main_input_name == "input_ids" and not hasattr(core, "get_text_features")
-        refits = reads_text and any(isinstance(edit, Clamp) for edit, _ in placed)
-        return f"{fix}.{self._refit(patches) if refits else ''}"
+        refits = reads_text and not all(edit.changes_weights for edit, _ in placed)
+        routes = dict.fromkeys(edit.other_route(self.model, self.patches) for edit, _ in placed)
+        return f"{fix}.{''.join(routes)}{self._refit(patches) if refits else ''}"

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from causal_edit.edits import Clamp
 from causal_edit.errors import CausalEditError
 from causal_edit.patches.record import Patch
 
@@ -35,8 +34,7 @@ def token_rows(model: Any, tokenizer: Any, patches: Sequence[Patch]) -> list[lis
         rows = [torch.randint(2**20, (len(text.split()),), generator=generator)[:longest].tolist() for text in _TEXTS]
     else:
         rows = [tokenizer(text, truncation=True, max_length=longest)["input_ids"] for text in _TEXTS]
-    rules = [edit.positions for each in patches for edit in each.edits if isinstance(edit, Clamp)]
-    listed = [token for rule in rules if rule.rule == "token_ids" for token in rule.values]
+    listed = [token for each in patches for edit in each.edits for token in edit.listed_tokens()]
     for row, token in zip(rows, listed * len(rows), strict=False):
         row[len(row) // 2] = token
     return [[token % config.vocab_size for token in row] for row in rows]

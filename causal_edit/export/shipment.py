@@ -45,6 +45,6 @@ class Shipment:
             except NotRunError as reason:
                 self.notes.append(f"It was not run, since {reason}.")
 
-    def provenance(self, base: nn.Module, packaging: Packaging, left_out: Sequence[str] = ()) -> Provenance:
+    def provenance(self, base: nn.Module, packaging: Packaging) -> Provenance:
         earlier = Provenance.in_folder(self.original.folder)
-        return describe(base, self.patches, packaging, self.findings, left_out, self.original.card_data(), earlier)
+        return describe(base, self.patches, packaging, self.findings, self.original.card_data(), earlier)

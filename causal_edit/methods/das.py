@@ -7,7 +7,7 @@ from torch import Tensor
 
 from causal_edit.alignment.das import Search
 from causal_edit.alignment.sweeping import search_cells
-from causal_edit.edits import Clamp, frozen_edit
+from causal_edit.edits import Clamp
 from causal_edit.engine.processes import Processes
 from causal_edit.engine.subspaces import orthonormal
 from causal_edit.errors import require_choice
@@ -70,7 +70,7 @@ class HeldSubspace(Plan):
     def _learned(self, contest: Contest, processes: Processes, start: Clamp) -> Clamp:
         """Basis and value are trained together. The value follows the mean activation as the basis turns."""
         (whitener,) = whiteners(contest.job, self.sites, start.positions)
-        start = frozen_edit(start, whitener.mean.device)
+        start = start.frozen(whitener.mean.device)
         turn, shift = torch.zeros_like(start.read), torch.zeros_like(start.value)
         deviation, offset = whitener.power(start.read, 0.5).norm(dim=0), start.value - whitener.mean @ start.read
 
@@ -79,7 +79,7 @@ class HeldSubspace(Plan):
             return [replace(start, read=basis, write=basis.T, value=whitener.mean @ basis + offset + deviation * shift)]
 
         learn(contest, self, processes, [([turn], _TURN_RATE / len(turn) ** 0.5), ([shift], VALUE_RATE)], edits)
-        return frozen_edit(edits()[0])
+        return edits()[0].frozen()
 
 
 class Das(Method):

@@ -1,14 +1,13 @@
 """Training edits as they will ship, to cut the bias and change little else (section 5.3.2)."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from causal_edit.edits import Clamp, Delta, tensors_of
+from causal_edit.edits import Clamp, Delta
 from causal_edit.engine.loop import Rated, Term, optimise, visit
 from causal_edit.engine.processes import Processes
 from causal_edit.engine.trials import Trial
@@ -31,7 +30,7 @@ def _detached(edits: Sequence[Clamp | Delta]) -> tuple[list[Clamp | Delta], Term
             torch.autograd.backward([tensor for tensor, _ in reached], [gradient for _, gradient in reached])
         return torch.zeros(())
 
-    return [replace(edit, **{name: leaf(t) for name, t in tensors_of(edit).items()}) for edit in edits], carry_back
+    return [edit.with_tensors(leaf) for edit in edits], carry_back
 
 
 def learn(

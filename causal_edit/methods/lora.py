@@ -20,6 +20,7 @@ from causal_edit.engine.processes import Processes
 from causal_edit.engine.runner import SHORTCUTS
 from causal_edit.engine.subspaces import Whitener, completed, gaussian
 from causal_edit.errors import CausalEditError
+from causal_edit.hooking.taps import watched
 from causal_edit.jobs.job import Job
 from causal_edit.jobs.states import StateInvariance, TraitInvariance
 from causal_edit.methods.activations import activations, ordinary_batches
@@ -30,7 +31,6 @@ from causal_edit.methods.method import LEARNED, Contest, Method, Plan, Scaled
 from causal_edit.methods.oblique import folding_clamps_serve
 from causal_edit.patches.record import Patch
 from causal_edit.positions import Positions
-from causal_edit.runtime.hooks import watched
 from causal_edit.sites import Site, linear_layers
 
 # Steps for each of the budget's. An attribute with no end of values keeps gaining from new cases. A model with more

@@ -8,10 +8,8 @@ from typing import Any, ClassVar, TypeVar
 
 import torch
 
-from causal_edit.edits import scaled_edit
 from causal_edit.engine.processes import Processes
 from causal_edit.engine.sharing import SharedWork
-from causal_edit.engine.trials import Trial
 from causal_edit.errors import CausalEditError
 from causal_edit.jobs.job import Job
 from causal_edit.jobs.objective import Score
@@ -41,6 +39,12 @@ class Plan(ABC):
     def build(self, contest: "Contest", processes: Processes) -> Patch | None:
         """None if the data gives no such edit. Training may share its steps among `processes`."""
 
+    def score(self, contest: "Contest", patch: Patch) -> Score:
+        """Of what it built, on validation data."""
+        job, sites = contest.job, [edit.site for edit in patch.edits]
+        with job.runner.rounded(job.objective.tolerates_rounding), job.runner.expecting(sites):
+            return job.objective.score(job.processes.splitting(partial(job.runner.run, edits=patch.edits)))
+
 
 @dataclass(frozen=True)
 class Scaled(Plan):
@@ -64,7 +68,7 @@ class Scaled(Plan):
 
     def build(self, contest: "Contest", processes: Processes) -> Patch:
         edits = next(each.patch.edits for each in contest.tried if each.plan == self.of)
-        return Patch([scaled_edit(edit, self.gain) for edit in edits])
+        return Patch([edit.scaled(self.gain) for edit in edits])
 
 
 @dataclass(frozen=True)
@@ -153,16 +157,8 @@ class Contest:
         patch = plan.build(self, self.job.processes)
         if patch is None:
             return None
-        edits = [edit for edit in patch.edits if isinstance(edit, Trial)]
-        if len(edits) < len(patch.edits):
-            raise CausalEditError(f"The plan {plan.form} gave an edit that is no clamp or delta, and cannot be scored.")
-        runner = self.job.runner
-        with (
-            torch.no_grad(),
-            runner.rounded(self.job.objective.tolerates_rounding),
-            runner.expecting([e.site for e in edits]),
-        ):
-            score = self.job.objective.score(self.job.processes.splitting(partial(self.job.runner.run, edits=edits)))
+        with torch.no_grad():
+            score = plan.score(self, patch)
         return patch._bytes(), score.bias, score.damage
 
     def winner(self, methods: Sequence[Method]) -> Candidate:

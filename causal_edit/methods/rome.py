@@ -10,10 +10,10 @@ from torch import Tensor
 from causal_edit.alignment.matching import span_columns
 from causal_edit.batches import Text, Tokens
 from causal_edit.edits import Delta
+from causal_edit.edits.clamp import Swap
 from causal_edit.engine.loop import optimise
 from causal_edit.engine.processes import Processes
 from causal_edit.engine.runner import Runner
-from causal_edit.engine.trials import Swap
 from causal_edit.heads.anchors import divergence
 from causal_edit.heads.head import Head
 from causal_edit.jobs.blanks import Answers

@@ -13,7 +13,7 @@ from safetensors import SafetensorError
 from torch import Tensor
 
 from causal_edit.errors import CausalEditError, first_line, printable
-from causal_edit.patches.manifest import FORMAT_VERSION, MAX_EDITS, Manifest, lowest_version
+from causal_edit.patches.manifest import FORMAT_VERSION, MAX_EDITS, Manifest
 
 MANIFEST_KEY = "causal_edit"
 MAX_HEADER_BYTES = 4 * 2**20
@@ -23,6 +23,12 @@ _AGAIN = "Download or make it again."
 
 def _canonical(manifest: dict[str, Any]) -> str:
     return json.dumps(manifest, sort_keys=True, separators=(",", ":"), allow_nan=False)
+
+
+def versioned(fields: dict[str, Any]) -> dict[str, Any]:
+    """A manifest of these fields, in the lowest format version that holds them."""
+    entries = {**fields, "recipe": {}, "checksum": "", "format_version": FORMAT_VERSION}
+    return {"format_version": _validate(entries).lowest_version, **fields}
 
 
 def checksum(manifest: dict[str, Any], tensors: dict[str, Tensor]) -> str:
@@ -98,8 +104,8 @@ def _validate(raw: dict[str, Any]) -> Manifest:
         raise CausalEditError(f"The manifest has {cause}: {place}. {_AGAIN}") from error
     except ValueError as error:
         raise CausalEditError(f"The manifest holds NaN or infinity. {_AGAIN}") from error
-    if manifest.format_version < lowest_version([*raw["edits"], *raw["alignments"]]):
-        raise CausalEditError(f"The manifest has a site or a rule that its format version lacks. {_AGAIN}")
+    if manifest.format_version < manifest.lowest_version:
+        raise CausalEditError(f"The manifest has an edit, a site or a rule that its format version lacks. {_AGAIN}")
     return manifest
 
 

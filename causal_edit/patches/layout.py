@@ -2,7 +2,7 @@
 
 import re
 
-from causal_edit.patches.manifest import Name, Record
+from causal_edit.edits.entries import Name, Record
 
 CONFIG = "config.json"
 PATCH_FILE = "causal_edit.safetensors"

@@ -1,66 +1,22 @@
 """The schema of a patch file's JSON manifest. docs/format.md describes it."""
 
-from collections.abc import Iterable, Mapping
-from typing import Annotated, Any, Literal
+import operator
+from functools import reduce
+from typing import Annotated, Any
 
-from pydantic import BaseModel, ConfigDict, Field, JsonValue
+from pydantic import Field, JsonValue
 
-from causal_edit.attention import PROJECTED
-from causal_edit.positions import PROMPT_RULES, Rule
-from causal_edit.sites import Component
+from causal_edit.edits import KINDS
+from causal_edit.edits.entries import Entry, Name, PositionsEntry, Record
 
 FORMAT_VERSION = 2  # the newest that this release reads
 MAX_EDITS = 4096
 
-Name = Annotated[str, Field(max_length=1024)]
+EditEntry: Any = Annotated[reduce(operator.or_, (kind.schema for kind in KINDS.values())), Field(discriminator="kind")]
 
 
-def lowest_version(entries: Iterable[Mapping[str, Any]]) -> int:
-    """The format that these edits and alignments need. Writing no higher one lets older releases open the file."""
-    for entry in entries:
-        site, rule = entry["site"], entry.get("positions", {}).get("rule")
-        if "head" in site or site["component"] in (*PROJECTED, "pattern") or rule in PROMPT_RULES:
-            return 2
-    return 1
-
-
-class Record(BaseModel):
-    model_config = ConfigDict(extra="forbid", strict=True, frozen=True, allow_inf_nan=False, protected_namespaces=())
-
-
-class SiteEntry(Record):
-    layer: int | None
-    component: Component
-    stack: Name | None
-    path: Name | None
-    head: int | None = None
-
-
-class PositionsEntry(Record):
-    rule: Rule
-    values: tuple[int, ...]
-
-
-class ClampEntry(Record):
-    kind: Literal["clamp"]
-    site: SiteEntry
-    positions: PositionsEntry
-
-
-class DeltaEntry(Record):
-    kind: Literal["delta"]
-    site: SiteEntry
-
-
-class ReplaceEntry(Record):
-    kind: Literal["replace"]
-    site: SiteEntry
-    parameter: Name
-
-
-class AlignmentEntry(Record):
+class AlignmentEntry(Entry):
     variable: Name
-    site: SiteEntry
     positions: PositionsEntry
     classes: tuple[Name, ...]
 
@@ -88,12 +44,15 @@ class Figure(Record):
 
 class Manifest(Record):
     format_version: int
-    edits: tuple[Annotated[ClampEntry | DeltaEntry | ReplaceEntry, Field(discriminator="kind")], ...] = Field(
-        max_length=MAX_EDITS
-    )
+    edits: tuple[EditEntry, ...] = Field(max_length=MAX_EDITS)
     alignments: tuple[AlignmentEntry, ...] = Field(max_length=MAX_EDITS)
     base: Base
     recipe: dict[Name, JsonValue]
     audit: tuple[Figure, ...]
     limits: tuple[Name, ...]
     checksum: Name
+
+    @property
+    def lowest_version(self) -> int:
+        """The format that its edits and alignments need."""
+        return max((entry.format_version for entry in (*self.edits, *self.alignments)), default=1)

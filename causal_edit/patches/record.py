@@ -5,21 +5,24 @@ import io
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from causal_edit.edits import Clamp, Delta, Edit, Replace, frozen, frozen_edit, scaled_edit, tensors_of
+from causal_edit.edits import KINDS, Clamp, Edit
+from causal_edit.edits.entries import site_fields
 from causal_edit.errors import CausalEditError, printable, require_choice
 from causal_edit.files import PATCH, PathLike, write_atomically
 from causal_edit.patches import card, container, hub
 from causal_edit.patches.layout import PATCH_FILE
-from causal_edit.patches.manifest import Base, ClampEntry, DeltaEntry, Figure, Manifest, lowest_version
+from causal_edit.patches.manifest import Base, Figure, Manifest
 from causal_edit.patches.sources import Source, find_source
 from causal_edit.positions import Positions
 from causal_edit.sites import Site
+from causal_edit.tensors import frozen
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,6 +41,10 @@ class Subspace:
             raise CausalEditError("An alignment needs the shapes basis [d, k] and means [classes, k].")
         object.__setattr__(self, "basis", frozen(self.basis))
         object.__setattr__(self, "means", frozen(self.means))
+
+    def entry(self) -> dict[str, Any]:
+        place = {"site": site_fields(self.site), "positions": asdict(self.positions)}
+        return {"variable": self.variable, **place, "classes": self.classes}
 
     def clamp(self, value: str | Tensor) -> Clamp:
         """Section 5.3.1: hold the variable at "null", a class's mean, the "mean" of class means, or a vector."""
@@ -64,29 +71,29 @@ class Patch:
     def __post_init__(self) -> None:
         if isinstance(self.edits, Edit) or not self.edits or not all(isinstance(edit, Edit) for edit in self.edits):
             raise CausalEditError("A patch needs a list of one or more Clamp, Delta or Replace edits.")
-        object.__setattr__(self, "edits", tuple(map(frozen_edit, self.edits)))
+        object.__setattr__(self, "edits", tuple(edit.frozen() for edit in self.edits))
         container.require_finite(self._tensors())
 
     def _tensors(self) -> dict[str, Tensor]:
         tensors = {
             f"edits.{number}.{name}": tensor
             for number, edit in enumerate(self.edits)
-            for name, tensor in tensors_of(edit).items()
+            for name, tensor in edit.tensors().items()
         }
         for number, alignment in enumerate(self.alignments):
             tensors |= {f"alignments.{number}.basis": alignment.basis, f"alignments.{number}.means": alignment.means}
         return tensors
 
     def _manifest(self) -> dict[str, Any]:
-        return {
-            "format_version": lowest_version(map(_entry, (*self.edits, *self.alignments))),
-            "edits": [{"kind": type(edit).__name__.lower(), **_entry(edit)} for edit in self.edits],
-            "alignments": [_entry(alignment) for alignment in self.alignments],
+        fields = {
+            "edits": [{"kind": edit.kind, **edit.entry()} for edit in self.edits],
+            "alignments": [alignment.entry() for alignment in self.alignments],
             "base": self.base.model_dump(),
             "recipe": dict(self.recipe),
             "audit": [figure.model_dump() for figure in self.audit],
             "limits": list(self.limits),
         }
+        return container.versioned(fields)
 
     def _bytes(self) -> bytes:
         return container.encode(self._manifest(), self._tensors())
@@ -118,7 +125,7 @@ class Patch:
             return self
         earlier = self.recipe.get("strength")
         recipe = {**self.recipe, "strength": factor * (earlier if isinstance(earlier, float) else 1)}
-        return replace(self, edits=[scaled_edit(edit, factor) for edit in self.edits], recipe=recipe, audit=())
+        return replace(self, edits=[edit.scaled(factor) for edit in self.edits], recipe=recipe, audit=())
 
     def save(self, path: PathLike) -> None:
         """Write the file atomically. Equal patches give equal bytes."""
@@ -152,20 +159,9 @@ class Patch:
         ).commit_url
 
 
-def _entry(item: Edit | Subspace) -> dict[str, Any]:
-    entry: dict[str, Any] = {
-        name: asdict(value) if isinstance(value, Site | Positions) else value
-        for name, value in vars(item).items()
-        if not isinstance(value, Tensor)
-    }
-    if item.site.head is None:  # format version 1 has no such field, and saved models hold digests made without it
-        del entry["site"]["head"]
-    return entry
-
-
 def edits_digest(edits: Sequence[Edit]) -> str:
     """The same for edits that do the same, whatever their patches say about themselves."""
-    parts = (container.checksum(_entry(edit), tensors_of(edit)) for edit in edits)
+    parts = (container.checksum(edit.entry(), edit.tensors()) for edit in edits)
     return hashlib.sha256("".join(parts).encode()).hexdigest()
 
 
@@ -214,21 +210,14 @@ def _assemble(manifest: Manifest, tensors: dict[str, Tensor]) -> Patch:
             raise CausalEditError(f"The tensor {prefix}.{name} is missing. Make the patch again.")
         return tensors.pop(f"{prefix}.{name}")
 
-    edits: list[Edit] = []
-    for number, entry in enumerate(manifest.edits):
-        key, site = f"edits.{number}", Site(**entry.site.model_dump())
-        if isinstance(entry, ClampEntry):
-            positions = Positions(**entry.positions.model_dump())
-            edits.append(Clamp(site, take(key, "read"), take(key, "write"), take(key, "value"), positions))
-        elif isinstance(entry, DeltaEntry):
-            edits.append(Delta(site, take(key, "down"), take(key, "up")))
-        else:
-            edits.append(Replace(site, entry.parameter, take(key, "value")))
+    edits = [
+        KINDS[entry.kind].opened(entry, partial(take, f"edits.{number}")) for number, entry in enumerate(manifest.edits)
+    ]
     alignments = tuple(
         Subspace(
             found.variable,
-            Site(**found.site.model_dump()),
-            Positions(**found.positions.model_dump()),
+            found.site.opened(),
+            found.positions.opened(),
             take(f"alignments.{number}", "basis"),
             found.classes,
             take(f"alignments.{number}", "means"),

@@ -4,19 +4,14 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
-import torch
-from torch import Tensor, nn
-
-from causal_edit.edits import Replace
 from causal_edit.errors import CausalEditError
 from causal_edit.files import PathLike
+from causal_edit.hooking.views import Model, make_view
 from causal_edit.patches.record import Patch
-from causal_edit.runtime.compatibility import check_base, check_edit, check_together, describe_base
+from causal_edit.runtime.compatibility import check_base, check_together, describe_base
 from causal_edit.runtime.guarding import guard_edits
-from causal_edit.runtime.hooks import install
 from causal_edit.runtime.saving import applied_patches, guard_saving
-from causal_edit.runtime.views import Model, make_view
-from causal_edit.sites import is_sentence_transformer, locate, require_unquantised, unwrap
+from causal_edit.sites import is_sentence_transformer, locate, unwrap
 
 PatchLike = Patch | PathLike
 
@@ -49,41 +44,17 @@ def checked_view(base: Model, patches: Sequence[Patch], *, warn: bool = True) ->
     for each in patches:
         check_base(actual, each, warn=warn)
         for edit in each.edits:
-            check_edit(view, edit)
+            edit.check(view, locate(view, edit.site))
     check_together(view, [*applied_patches(base), *patches])
     return view
 
 
-@torch.inference_mode(False)
-def set_parameter(module: nn.Module, name: str, value: Tensor) -> None:
-    """Give `module` a parameter of its own, like the old one. Whatever was tied to that keeps the old value."""
-    old = module.get_parameter(name)
-    require_unquantised(old, module)
-    owner, _, leaf = name.rpartition(".")
-    new = nn.Parameter(value.detach().to(old, copy=True).contiguous(), requires_grad=False)
-    setattr(module.get_submodule(owner), leaf, new)
-
-
-def untie_if_split(model: nn.Module) -> None:
-    """Otherwise saving would drop one of the two embeddings, and loading would tie them again."""
-    model = unwrap(model)
-    config = getattr(model, "config", None)
-    for name, source in dict(getattr(model, "all_tied_weights_keys", None) or {}).items():
-        if config is not None and model.get_parameter(name) is not model.get_parameter(source):
-            config.tie_word_embeddings = False
-            vars(model)["all_tied_weights_keys"] = {}
-
-
-def apply_patches(base: Model, patches: Sequence[Patch], *, warn: bool, replace: bool = True) -> Model:
-    """`replace=False` is for saved weights, which hold the replaced parameters and any training since."""
+def apply_patches(base: Model, patches: Sequence[Patch], *, warn: bool, from_saved_weights: bool = False) -> Model:
+    """Saved weights already hold the replaced parameters, and any training since."""
     view = checked_view(base, patches, warn=warn)
     for edit in (edit for each in patches for edit in each.edits):
-        location = locate(view, edit.site)
-        if not isinstance(edit, Replace):
-            install(edit, location, view)
-        elif replace:
-            set_parameter(location.module, edit.parameter, edit.value)
-            untie_if_split(view)
+        if edit.is_hooked or not from_saved_weights:
+            edit.apply(view, locate(view, edit.site))
     guard_edits(view)
     guard_saving(view, [*applied_patches(base), *patches])
     return view

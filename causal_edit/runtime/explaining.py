@@ -7,11 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from causal_edit.edits import Clamp, Delta, Replace
 from causal_edit.errors import CausalEditError, printable
-from causal_edit.runtime.hooks import Editor
+from causal_edit.hooking.editor import Editor, Hooked
+from causal_edit.hooking.views import make_view
 from causal_edit.runtime.saving import applied_patches
-from causal_edit.runtime.views import make_view
 from causal_edit.sites import input_device, is_sentence_transformer, unwrap
 
 
@@ -62,7 +61,7 @@ def explain(model: nn.Module, tokenizer: Any, text: str) -> Explanation:
         raise CausalEditError("The text is empty. Give at least one token.")
     changes: list[tuple[str, list[float]]] = []
 
-    def observe(edit: Clamp | Delta, before: Tensor, after: Tensor) -> None:
+    def observe(edit: Hooked, before: Tensor, after: Tensor) -> None:
         ratio = (after.float() - before.float()).norm(dim=-1) / before.float().norm(dim=-1).clamp_min(1e-12)
         if ratio.numel() == token_ids.numel():
             changes.append((str(edit), ratio.flatten().tolist()))
@@ -81,5 +80,5 @@ def explain(model: nn.Module, tokenizer: Any, text: str) -> Explanation:
         tokens=[tokenizer.decode([token]) for token in token_ids[0].tolist()],
         edits=measured,
         changes=[change for _, change in changes],
-        unmeasured=[str(edit) for edit in every_edit if isinstance(edit, Replace) or str(edit) not in measured],
+        unmeasured=[str(edit) for edit in every_edit if str(edit) not in measured],
     )

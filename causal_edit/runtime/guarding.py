@@ -6,10 +6,10 @@ from torch import nn
 from torch.nn.modules.module import register_module_module_registration_hook
 
 from causal_edit.errors import CausalEditError
-from causal_edit.runtime.hooks import Editor
-from causal_edit.runtime.intercepting import Arguments, Interceptor
+from causal_edit.hooking.editor import Carrier, Editor, carriers_in
+from causal_edit.hooking.intercepting import Arguments, Interceptor
+from causal_edit.hooking.sharing import in_view, protect
 from causal_edit.runtime.saving import holds_patch, refuse_saving, refuse_saving_around, refuse_saving_by_head
-from causal_edit.runtime.sharing import in_view, protect
 from causal_edit.sites import is_transformers_model, unwrap
 
 
@@ -17,7 +17,7 @@ class Guard(Interceptor):
     """Checks, at each call of a model, that every edited module is still part of it."""
 
     def __init__(self, model: nn.Module) -> None:
-        self.editors: list[Editor] = []
+        self.carriers: list[Carrier] = []
         self._links: list[tuple[nn.Module, str, nn.Module]] = []
         self.attach(model, first=False)
 
@@ -32,14 +32,14 @@ class Guard(Interceptor):
         """Note the way to each edited module, so that a call need not search the model."""
         paths = {module: path for path, module in self.module.named_modules()}
         links = []
-        for editor in self.editors:
-            if editor.module not in paths:
+        for carrier in self.carriers:
+            if carrier.module not in paths:
                 raise CausalEditError(
-                    f"The module at {editor.edits[0].site} was replaced or removed after patch(), and its edit went "
+                    f"The module at {carrier.edits[0].site} was replaced or removed after patch(), and its edit went "
                     "with it. Resize, quantise or rebuild the model first, then call patch()."
                 )
             parent = self.module
-            for name in filter(None, paths[editor.module].split(".")):
+            for name in filter(None, paths[carrier.module].split(".")):
                 links.append((parent, name, parent := parent.get_submodule(name)))
         self._links = list(dict.fromkeys(links))
 
@@ -47,10 +47,9 @@ class Guard(Interceptor):
 def guard_edits(view: nn.Module) -> None:
     """Guard the model, and each transformers model inside it, since those are also called alone."""
     for model in dict.fromkeys([unwrap(view), *filter(is_transformers_model, view.modules())]):
-        editors = [editor for module in model.modules() if (editor := Editor.on(module))]
-        if editors:
+        if carriers := carriers_in(model):
             guard = Guard.on(model) or Guard(model)
-            guard.editors += [editor for editor in editors if editor not in guard.editors]
+            guard.carriers += [carrier for carrier in carriers if carrier not in guard.carriers]
             guard.trace()
 
 

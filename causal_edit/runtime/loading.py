@@ -97,7 +97,7 @@ def _load_saved(source: Source, token: str | bool | None, options: dict[str, Any
     model = load_model(source.place, revision=source.commit, token=token, **options)
     for key in (CONTENTS_KEY, WEIGHTS_KEY):
         vars(model.config).pop(key, None)
-    return apply_patches(model, patches, warn=False, replace=False)
+    return apply_patches(model, patches, warn=False, from_saved_weights=True)
 
 
 def load(source: PathLike, *, revision: str | None = None, token: str | bool | None = None, **options: Any) -> Any:

@@ -12,12 +12,11 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 from torch import nn
 
-from causal_edit.edits import Replace
 from causal_edit.errors import CausalEditError, first_line
 from causal_edit.files import PathLike
+from causal_edit.hooking.editor import Carrier, carriers_in
 from causal_edit.patches import hub, layout
 from causal_edit.patches.record import Patch, edits_digest
-from causal_edit.runtime.hooks import Editor
 from causal_edit.sites import is_transformers_model, locate, unwrap
 
 _PATCHES = "_causal_edit_patches"
@@ -30,7 +29,7 @@ def applied_patches(model: nn.Module) -> tuple[Patch, ...]:
 
 
 def holds_patch(model: nn.Module) -> bool:
-    return any(Editor.on(module) or _PATCHES in vars(module) for module in model.modules())
+    return any(Carrier.on(module) or _PATCHES in vars(module) for module in model.modules())
 
 
 def _refuse(model: nn.Module, method: str, /, *args: Any, **kwargs: Any) -> Any:
@@ -83,10 +82,9 @@ def guard_saving(view: nn.Module, patches: Sequence[Patch]) -> None:
 def _check_model(model: nn.Module) -> None:
     if any(hasattr(module, "base_layer") for module in model.modules()):
         raise CausalEditError("Saving a PEFT adapter would drop the patch. Call merge_and_unload() first.")
-    edits = [edit for each in applied_patches(model) for edit in each.edits if not isinstance(edit, Replace)]
-    editors = {edit: Editor.on(locate(model, edit.site).module) for edit in edits}
-    in_force = sum(len(editor.edits) for editor in filter(None, map(Editor.on, model.modules())))
-    if None in editors.values() or in_force != len(edits):
+    edits = [edit for each in applied_patches(model) for edit in each.edits if edit.is_hooked]
+    in_force = sum(len(carrier.edits) for carrier in carriers_in(model))
+    if in_force != len(edits) or not all(Carrier.on(edit.carrying_module(locate(model, edit.site))) for edit in edits):
         raise CausalEditError(
             "The model's modules were replaced, moved or patched after patch(), so it would not load as it runs. "
             "Make those changes first, then call patch() on the whole model."

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from causal_edit.errors import CausalEditError, first_line
-from causal_edit.runtime.sharing import borrow, protect
+from causal_edit.hooking.sharing import borrow, protect
 
 Model = TypeVar("Model", bound=nn.Module)
 _HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")

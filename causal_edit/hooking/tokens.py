@@ -11,9 +11,9 @@ import torch
 from torch import Tensor, nn
 
 from causal_edit.errors import CausalEditError
+from causal_edit.hooking.intercepting import Arguments, Interceptor
+from causal_edit.hooking.prompts import Prompt, refuse, running_prompt
 from causal_edit.positions import PROMPT_RULES, Positions, index_among_real
-from causal_edit.runtime.intercepting import Arguments, Interceptor
-from causal_edit.runtime.prompts import Prompt, refuse, running_prompt
 from causal_edit.sites import Location, is_transformers_model
 
 _STATE_ARGUMENTS = ("cache", "cache_params", "state", "mems", "past_buckets_states")

@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from torch import nn
 
-from causal_edit.runtime.views import CopiedWithModel
+from causal_edit.hooking.views import CopiedWithModel
 
 Arguments = tuple[tuple, dict[str, Any]]
 _KEY = "_causal_edit_interceptors"
@@ -33,7 +33,11 @@ class Interceptor(CopiedWithModel):
 
     @classmethod
     def on(cls, module: nn.Module) -> Self | None:
-        return next((each for each in vars(module).get(_KEY, ()) if isinstance(each, cls)), None)
+        return next(iter(cls.all_on(module)), None)
+
+    @classmethod
+    def all_on(cls, module: nn.Module) -> list[Self]:
+        return [each for each in vars(module).get(_KEY, ()) if isinstance(each, cls)]
 
     def before(self, module: nn.Module, args: tuple, kwargs: dict[str, Any]) -> Arguments:
         return args, kwargs
