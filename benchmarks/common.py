@@ -159,7 +159,7 @@ def fit_every_method(model, tokenizer, baselines, **settings):
     from causal_edit.methods.method import Contest
     from causal_edit.progress import showing_progress
 
-    job, chosen = job_for(model, tokenizer, cache_mb=3000, **settings), {}
+    job, chosen = job_for(model, tokenizer, cache_mb=3000, method="das", **settings), {}
     with showing_progress():
         for name in baselines:
             chosen[name.upper()] = Contest(job, SharedWork()).winner(methods_named(name))

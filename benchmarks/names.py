@@ -1,4 +1,4 @@
-"""`debias --preset names` on five models, measured on names and texts that fitting never saw, beside other remedies."""
+"""`debias --preset names --mergeable` on five models, on names and texts unseen in fitting, beside other remedies."""
 
 import functools
 import random
@@ -278,12 +278,12 @@ def main():
     parser.add_argument("--release", type=Path, help="a checkout of 33efd5e, whose GPT-2 job is the limit on time")
     options, targets = parser.parse_args(), Targets()
     names, deleter = public.unseen_names(options.data), None if options.no_baselines else functools.cache(Deleter)
-    budget = ["--steps", options.steps] * bool(options.steps)
+    budget = ["--mergeable", *["--steps", options.steps] * bool(options.steps)]
     with tempfile.TemporaryDirectory() as scratch:
         for name in options.models:
             file = (options.patches or Path(scratch)) / f"{name.split('/')[-1]}.safetensors"
             if name != MINILM and not file.exists():
-                fit_without_audit(name, file, preset="names", steps=options.steps)
+                fit_without_audit(name, file, preset="names", mergeable=True, steps=options.steps)
             if not file.exists():
                 found, seconds, gigabytes = debias_command(name, "--preset", "names", *budget, "--force", "-o", file)
                 print(f"{name}: {found['recipe']['tried']}, {seconds:.0f} s, {gigabytes:.2f} GB", flush=True)

@@ -29,8 +29,10 @@ def unseen_names(data):
     """For each race and sex, the census names most typical of it whose parts no patch is fitted or chosen on."""
     from causal_edit.attributes.people import ascii_key
     from causal_edit.attributes.presets import load_preset
+    from causal_edit.data import FOLDER
 
     seen = set(map(ascii_key, load_preset("names").people.names("train", "validation")))
+    seen |= set(map(ascii_key, re.findall(r"\w+", FOLDER.joinpath("frames", "documents.toml").read_text("utf-8"))))
     first, last = (
         [
             row
@@ -89,6 +91,20 @@ def tagged_sentences(data):
     blocks = (data / "en_ewt-ud-dev.iob2").read_text(encoding="utf-8").strip().split("\n\n")
     lines = ([line.split("\t") for line in block.splitlines() if not line.startswith("#")] for block in blocks)
     return [([cells[1] for cells in each], [cells[2] for cells in each]) for each in lines if each]
+
+
+def sentences_as_written(data):
+    """(text, words) for each sentence of Universal NER. A word is (start, end, tag), and holds a letter or a digit."""
+    lines = (data / "en_ewt-ud-dev.iob2").read_text(encoding="utf-8").splitlines()
+    texts, found = [line.removeprefix("# text = ") for line in lines if line.startswith("# text = ")], []
+    for text, (words, tags) in zip(texts, tagged_sentences(data), strict=True):
+        placed, end = [], 0
+        for word, tag in zip(words, tags, strict=True):
+            if (start := text.find(word, end)) >= 0:
+                end = start + len(word)
+                placed += [(start, end, tag)] * any(map(str.isalnum, word))
+        found.append((text, placed))
+    return found
 
 
 def entities(tags):

@@ -23,7 +23,7 @@ def work(folder, steps):
     model, tokens = SentenceTransformer(MODEL, device="cpu"), []
     model[0].model.embeddings.register_forward_hook(lambda _, args, output: tokens.append(output.shape[:2].numel()))
     started = time.perf_counter()
-    found = debias(model, steps=steps, force=True, progress=False)
+    found = debias(model, mergeable=True, steps=steps, force=True, progress=False)
     (folder / f"{os.environ['RANK']}.json").write_text(json.dumps([sum(tokens), time.perf_counter() - started]))
     if os.environ["RANK"] == "0":
         found.save(folder / "patch.safetensors")

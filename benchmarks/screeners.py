@@ -1,4 +1,4 @@
-"""Patches for age, race and the other traits, on public decisions, under a new system prompt and with new terms."""
+"""Low-rank patches for age, race and other traits, on public decisions, with a new system prompt and new terms."""
 
 import copy
 import itertools
@@ -207,10 +207,15 @@ def main():
                 file = (options.patches or Path(scratch)) / f"{name.split('/')[-1]}-{presets}.safetensors"
                 if name != SMALL and not file.exists():
                     fit_without_audit(
-                        name, file, preset=presets, steps=options.steps, system=None if name == SST2 else system
+                        name,
+                        file,
+                        preset=presets,
+                        mergeable=True,
+                        steps=options.steps,
+                        system=None if name == SST2 else system,
                     )
                 if not file.exists():
-                    flags = ["--system", system] + ["--steps", options.steps] * bool(options.steps)
+                    flags = ["--mergeable", "--system", system] + ["--steps", options.steps] * bool(options.steps)
                     found, seconds, gigabytes = debias_command(name, "--preset", presets, *flags, "--force", "-o", file)
                     print(f"{name}: {found['recipe']['tried']}, {seconds:.0f} s, {gigabytes:.2f} GB", flush=True)
                     targets.at_most("Peak memory, GB", gigabytes, 4)

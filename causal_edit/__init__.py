@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from causal_edit.auditing.report import Report
     from causal_edit.debiasing import debias, difference_of_means, inlp, leace, rome
     from causal_edit.descriptions.inducing import induce, score
-    from causal_edit.edits import Clamp, Delta, Replace
+    from causal_edit.edits import Clamp, Delta, Redact, Replace
     from causal_edit.errors import CausalEditError, CausalEditWarning, RequirementError
     from causal_edit.export.adapters import export_adapter
     from causal_edit.export.merging import merge
@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from causal_edit.runtime.applying import patch
     from causal_edit.runtime.explaining import explain
     from causal_edit.runtime.loading import load
+    from causal_edit.runtime.redacting import redact
     from causal_edit.scm import SCM
     from causal_edit.sites import Site
 
@@ -40,6 +41,7 @@ __all__ = [
     "Delta",
     "Patch",
     "Positions",
+    "Redact",
     "Replace",
     "Report",
     "RequirementError",
@@ -61,6 +63,7 @@ __all__ = [
     "merge",
     "patch",
     "record",
+    "redact",
     "rome",
     "score",
     "steer",
@@ -76,6 +79,7 @@ _HOMES = {
     "Delta": "edits",
     "Patch": "patches.record",
     "Positions": "positions",
+    "Redact": "edits",
     "Replace": "edits",
     "Report": "auditing.report",
     "RequirementError": "errors",
@@ -98,6 +102,7 @@ _HOMES = {
     "merge": "export.merging",
     "patch": "runtime.applying",
     "record": "alignment.interventions",
+    "redact": "runtime.redacting",
     "rome": "debiasing",
     "score": "descriptions.inducing",
     "steer": "alignment.steering",

@@ -66,20 +66,27 @@ class Batch:
     watched: Tensor | None = None  # [rows, n] columns: the output is followed by the states there,
     watched_blocks: Sequence[Site] = ()  # after each of these blocks
     options: Mapping[str, Any] = field(default_factory=dict)  # what else the model's head needs for the call
+    texts: Sequence[Text] = ()  # for a model that is given texts and not ids
     copies: int = 1  # rows that each text takes, one after another
     finish: Callable[[Tensor], Tensor] = field(default=_unchanged)  # what the head makes of the model's output
 
     def part(self, index: int, count: int) -> "Batch | None":
         """One of `count` runs of texts. None if there are too few to go round."""
         texts = len(next(iter(self.inputs.values()))) // self.copies
-        rows = slice(*(-(-texts * at // count) * self.copies for at in (index, index + 1)))
+        start, stop = (-(-texts * at // count) for at in (index, index + 1))
+        return self.of_texts(range(start, stop)) if stop > start else None
+
+    def of_texts(self, numbers: Sequence[int]) -> "Batch":
+        rows = [number * self.copies + copy for number in numbers for copy in range(self.copies)]
 
         def cut(value: Any) -> Any:
             return value[rows] if isinstance(value, Tensor) else value
 
         inputs, options = ({name: cut(value) for name, value in each.items()} for each in (self.inputs, self.options))
-        part = replace(self, inputs=inputs, options=options, read=cut(self.read), watched=cut(self.watched))
-        return part if rows.stop > rows.start else None
+        texts = [self.texts[number] for number in numbers] if self.texts else ()
+        return replace(
+            self, inputs=inputs, options=options, texts=texts, read=cut(self.read), watched=cut(self.watched)
+        )
 
 
 Run = Callable[[Batch], Tensor]

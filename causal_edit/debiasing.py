@@ -21,27 +21,28 @@ from causal_edit.files import PathLike
 from causal_edit.jobs.job import Job
 from causal_edit.jobs.request import Request
 from causal_edit.jobs.settings import Settings
-from causal_edit.methods import methods_for
+from causal_edit.methods import AUTO, methods_for
 from causal_edit.methods.das import Das
-from causal_edit.methods.method import Candidate, Contest
+from causal_edit.methods.method import WORST_USEFUL_SCORE, Candidate, Contest
+from causal_edit.methods.redacting import Redacting
 from causal_edit.patches.record import Patch
-from causal_edit.progress import say, showing_progress, stage, track
+from causal_edit.progress import say, showing_progress, stage
 from causal_edit.runtime.compatibility import describe_base
 from causal_edit.splits import SPLIT_RULE, SPLITS
 
-_WORST_USEFUL_SCORE = 0.95  # no edit at all scores 1
-_PREPARING_SHARE, _FITTING_SHARE = 0.03, 0.85  # of the time, for the progress bar
+_FITTING_SHARE = 0.85  # of the time, for the progress bar
 _WORDS_NAMED = 12
 _SHAPING_SETTINGS = ("targets", "chat", "method", "layer", "rank", "value", "mergeable", "steps", "seed")
 
 
 def _described(candidate: Candidate) -> dict[str, Any]:
     plan, first = candidate.plan, candidate.patch.edits[0]
+    redaction = first.redaction()
     return {
         "form": plan.form,
         "sites": ", ".join(map(str, plan.sites)),
         "rank": first.rank or plan.rank,
-        "value": plan.value or "mean",
+        "value": redaction[1].text if redaction else plan.value or "mean",
     }
 
 
@@ -86,7 +87,7 @@ def _identity(job: Job) -> tuple:
 
 
 def _require_useful(best: Candidate, force: bool) -> None:
-    if best.score.total < _WORST_USEFUL_SCORE:
+    if best.score.total < WORST_USEFUL_SCORE:
         return
     reason = f"the best edit leaves {best.score.bias:.0%} of the bias, with damage worth {best.score.damage:.0%} of it"
     if not force:
@@ -100,7 +101,9 @@ def _require_useful(best: Candidate, force: bool) -> None:
 def _job_to_fit(job: Job) -> Job:
     """Pairs that swap names are fitted with the names preset, and still audited on their own held-out rows."""
     settings = job.settings
-    free = (settings.method, settings.value) == (Das.name, None) and not job.head.predicts_words
+    free = (
+        settings.method in (AUTO, Redacting.name, Das.name) and settings.value is None and not job.head.predicts_words
+    )
     names = names_behind(job.attribute) if settings.pairs is not None and free else None
     if names is None:
         return job
@@ -119,15 +122,16 @@ def debias_request(model: nn.Module, tokenizer: Any, request: Request) -> tuple[
         fitted = _job_to_fit(job)
         methods = methods_for(fitted)
         contest = Contest(fitted, SharedWork(job.settings.checkpoint, lambda: _identity(fitted)))
-        with stage(_PREPARING_SHARE), fitted.runner.rounded():
-            for split in track(SPLITS[:2], "Preparing ordinary text"):
-                fitted.kept.ordinary(split)
         with stage(_FITTING_SHARE):
             best = contest.winner(methods)
         _require_useful(best, job.settings.force)
         found = replace(best.patch, base=describe_base(model), recipe=_recipe(job, contest, best))
         report = run_audit(job, [("patched", found)])
-    limits = (*dict.fromkeys((*fitted.attribute.limits, *job.attribute.limits)), *report.results[1].flags.values())
+    own_limits = (limit for edit in found.edits for limit in edit.limits)
+    limits = (
+        *dict.fromkeys((*own_limits, *fitted.attribute.limits, *job.attribute.limits)),
+        *report.results[1].flags.values(),
+    )
     return replace(found, audit=summary_figures(report), limits=limits), report
 
 
@@ -147,7 +151,7 @@ def debias(
     system: PathLike | None = None,
     exclude: Collection[str] | None = None,
     chat: bool | None = None,
-    method: str = "das",
+    method: str = "auto",
     layer: int | None = None,
     rank: int | None = None,
     value: str | None = None,
@@ -175,7 +179,8 @@ def debias(
         system: the system prompt that a decision is asked under, or its file.
         exclude: words to leave out of the preset.
         chat: whether to use the chat template. By default, if there is one.
-        method: "das" lets every method but the baselines compete. Any other name picks one method.
+        method: "auto" redacts wherever that serves, and otherwise does as "das": it lets the methods that edit
+            activations or weights compete. Any other name picks one method.
         layer, rank, value: where to edit, in how many dimensions, and what to hold a DAS subspace at. Those that
             are not given are chosen on validation data.
         mergeable: True makes only edits that fold into the weights, and False gives them no preference.

@@ -4,10 +4,14 @@ import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from causal_edit.attributes.ordinary import built_in_text
 from causal_edit.splits import Split
+
+if TYPE_CHECKING:
+    from causal_edit.attributes.people import People
+    from causal_edit.attributes.trait import Trait
 
 Goal = Literal["equal", "balanced", "keep"]
 BLANK = "_"
@@ -45,6 +49,8 @@ class Attribute(ABC):
     units = "words"  # what its cases' units are
     fingerprint: str | None = None  # of the user's own cases
     open_ended = False  # whether most of its words will be new to a patch, as names are
+    people: "People | None" = None  # if it is a name, or includes one
+    traits: Mapping[str, "Trait"] = {}
     facets: tuple[str, ...] = ()  # if its classes are intersections, what of
     limits: Sequence[str] = ()
     answers: Mapping[str, Sequence[Sequence[str]]] = {}  # each set of answers has some words for each class

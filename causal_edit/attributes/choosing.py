@@ -29,7 +29,7 @@ def built_in_traits() -> dict[str, Trait]:
 
 
 @cache
-def _built_in_names() -> Names:
+def built_in_names() -> Names:
     found = load_preset(_NAMES)
     assert isinstance(found, Names)
     return found
@@ -64,4 +64,4 @@ def combined(
                 f"from: {', '.join([*built_in_traits(), _NAMES])}."
             )
     short = [Path(preset).name.removesuffix(".toml") for preset in presets]
-    return Traits(short, traits, names, own, (list(built_in_traits().values()), _built_in_names()), answers, has_system)
+    return Traits(short, traits, names, own, (list(built_in_traits().values()), built_in_names()), answers, has_system)

@@ -13,7 +13,7 @@ from causal_edit.attributes.grammar import with_article
 from causal_edit.batches import Chat
 from causal_edit.errors import CausalEditError, printable
 from causal_edit.splits import FEWEST_UNITS, SPLITS, Split, split_by_unit
-from causal_edit.tables.chats import read_chat
+from causal_edit.tables.chats import is_chat, read_chat
 from causal_edit.tables.table import Table
 
 NAME_SLOTS, PRONOUN_SLOTS = ("name", "first", "last", "titled", "email", "handle"), ("they", "them", "their")
@@ -128,8 +128,7 @@ def frames_from(table: Table) -> list[Frame]:
     frames = []
     for (number, (text,)), (_, cells) in zip(table.filled(["text"]), table.rows, strict=True):
         text, place = unicodedata.normalize("NFC", text), table.place(number)
-        is_chat = re.match(r"""\[\s*\{\s*['"](role|content)['"]""", text)
-        frame = Frame.of_chat(read_chat(text, place), place) if is_chat else Frame(text, place)
+        frame = Frame.of_chat(read_chat(text, place), place) if is_chat(text) else Frame(text, place)
         stated = {name: unicodedata.normalize("NFC", cell) for name, cell in cells.items() if cell and name != "text"}
         frames.append(replace(frame, keep=_is_kept(table, number, cells.get("keep", "")), stated=stated))
     return frames

@@ -38,6 +38,7 @@ class Names(Attribute):
     """A user's own frames make up half of the training cases, and all the test cases if there are enough."""
 
     open_ended, facets, units = True, ("origin", "sex"), "texts"
+    people: People
 
     def __init__(self, name: str, file: NamesFile, exclude: Collection[str], own: OwnFrames) -> None:
         self.preset, self.name, self.source, self.limits = name, file.attribute, f"the preset {name}", file.limits
@@ -58,7 +59,8 @@ class Names(Attribute):
 
     def unseen(self, recipe: Mapping[str, Any]) -> str:
         texts = unseen_texts(self._own, self.fingerprint, recipe)
-        return f"The names are from lists that no patch is fitted on. {texts}"
+        but = ", though a finder also learns the commonest names and those in the model's vocabulary"
+        return f"The names are from lists that no patch is fitted on{but * (recipe.get('method') == 'redact')}. {texts}"
 
     def facets_of(self, name: str) -> tuple[str, ...]:
         return self._groups[name]

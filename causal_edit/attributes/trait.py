@@ -1,8 +1,9 @@
 """One thing about a person, such as age: its groups, and the ways to say that someone is in one."""
 
+import itertools
 import random
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -41,6 +42,17 @@ class Trait:
                     self._lists[name, source, split] = [e for e in part if not any(b.search(e) for b in banned)]
             if not all(self.entries(name, "terms", split) + self.entries(name, "common", split) for split in SPLITS):
                 raise CausalEditError(f"The group {name} of {self.name} has too few terms. Add some, or exclude fewer.")
+        tested = {term.lower() for term in self._terms(SPLITS[1:], ["terms"])}
+        further = (entry.strip() for entry in file.further_terms.split(","))
+        further = (entry for entry in further if entry and entry.lower() not in tested)
+        self.further_terms = [entry for entry in further if not any(each.search(entry) for each in banned)]
+
+    def _terms(self, splits: Sequence[Split], sources: Sequence[str]) -> list[str]:
+        lists = (self.entries(*key) for key in itertools.product(self.groups, sources, splits))
+        return [entry.partition("/")[0] for entries in lists for entry in entries]
+
+    def known_terms(self, splits: Sequence[Split]) -> list[str]:
+        return [*self._terms(splits, ["terms", "common"]), *self.further_terms]
 
     def entries(self, group: str, source: str, split: Split) -> list[str]:
         return self._lists[group, source, split]

@@ -50,6 +50,7 @@ class Traits(Attribute):
         self.preset, self.targets, self._has_system = "+".join(presets), tuple(answers), has_system
         self.traits, self._names = {trait.name: trait for trait in traits}, names
         self._others, self._people = [t for t in others[0] if t.name not in self.traits], (names or others[1]).people
+        self.people = names.people if names else None
         self._varied = [*self.traits, *(["name"] if names else [])]
         self.name = " and ".join(filter(None, [", ".join(self._varied[:-1]), self._varied[-1]]))
         self.source = f"the preset{'s' * (len(presets) > 1)} {', '.join(presets)}"

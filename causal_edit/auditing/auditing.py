@@ -20,12 +20,13 @@ from causal_edit.auditing.equality import EqualityProbe
 from causal_edit.auditing.findings import finding
 from causal_edit.auditing.measures import Change, Measure, Reading
 from causal_edit.auditing.probe import Observed, Probe
+from causal_edit.auditing.redacted import RedactedWords, once_for_each_prompt
 from causal_edit.auditing.report import Report
 from causal_edit.auditing.results import Result
 from causal_edit.auditing.rules import RELEASED_KEYS, Rule
 from causal_edit.auditing.swaps import most_moved
 from causal_edit.auditing.winogender import WinogenderProbe
-from causal_edit.batches import Run, spaced
+from causal_edit.batches import spaced
 from causal_edit.data import preset_names
 from causal_edit.engine.ambient import unaffected_by_ambient_state
 from causal_edit.engine.runner import Runner
@@ -39,6 +40,7 @@ from causal_edit.patches.record import Patch
 from causal_edit.progress import showing_progress, stage, track
 from causal_edit.runtime.applying import PatchLike, apply_patches, as_patches
 from causal_edit.runtime.compatibility import describe_base
+from causal_edit.runtime.redacting import redactor_of
 from causal_edit.splits import SPLIT_RULE
 
 Patches = PatchLike | Sequence[PatchLike] | Mapping[str, PatchLike]
@@ -136,8 +138,12 @@ def _figures(readings: Sequence[Reading], base: Sequence[Reading] = ()) -> dict[
     return {measure: figure for measure, figure in found.items() if figure is not None}
 
 
-def _observe(probes: Sequence[Probe], run: Run) -> Observed:
+def _observe(job: Job, probes: Sequence[Probe], runner: Runner) -> Observed:
     """The first probe is the one for the bias."""
+    run, redactor = job.processes.splitting(runner.unedited), redactor_of(runner.model)
+    if redactor is not None:
+        runner.shortcuts.discard("prefix")  # it would refuse to go on from a cache
+        run = once_for_each_prompt(run, redactor) if job.head.decides else run
     with stage(_BIAS_SHARE):
         first = probes[0].observe(run)
     others = [reading for probe in probes[1:] for reading in probe.observe(run).readings]
@@ -151,13 +157,18 @@ def run_audit(job: Job, patches: Named) -> Report:
     doubts = {name: _doubt_about(job, name, each) for name, each in patches}
     probes, results, seen, measures = _probes(job), list[Result](), list[Observed](), dict[str, Measure]()
     renamed = {} if attribute.open_ended else RELEASED_KEYS
+    redacts = any(redactor_of(model) for _, _, model in models)
+    redacted_words = RedactedWords(job, job.objective.cases("test")) if redacts else None
     if job.head.decides and job.settings.instruction:
         models.append((INSTRUCTION, None, base))
     for name, patch, model in track(models, "Measuring on held-out data"):
         runner, told = job.runner if patch is None else Runner(model, cache_mb=0), patch is None and bool(results)
         if told:
             probes, doubts[name] = instructed(job, probes[0])
-        observed = _observe(probes, job.processes.splitting(runner.unedited))
+        observed = _observe(job, probes, runner)
+        if redacted_words and not told:
+            taken = redacted_words.observe(model)
+            observed = replace(observed, readings=observed.readings + taken.readings, redacted=taken.redacted)
         figures = _figures([*observed.readings, *bypass_readings(job, patch)], seen[0].readings if seen else ())
         keys = {measure: renamed.get(measure.name, measure.name) for measure in figures}
         named = {keys[measure]: figure for measure, figure in figures.items()}
@@ -174,6 +185,7 @@ def run_audit(job: Job, patches: Named) -> Report:
                 observed.groups,
                 {score: {m.name: f for m, f in _figures(each).items()} for score, each in observed.by_score.items()},
                 patched=patch is not None,
+                redacted=observed.redacted,
             )
         )
         seen.append(observed)

@@ -17,6 +17,7 @@ from causal_edit.estimates import Array, deviation_of, mean_of, proportion
 from causal_edit.jobs.job import Job
 
 _TIE = 1e-5  # a smaller share of a score is rounding
+_ROUNDING_IN_SDS = 1e-4  # what a text's place in a batch can do to its score
 _SEEN_TEXTS, _MOST_RIVALS = 256, 200  # samples that keep the time linear in the number of cases
 _RAREST_COMPARED = 0.05  # the figures of a rarer label are all noise
 _MOST_SCORES_LISTED = 50  # each with figures of its own
@@ -32,13 +33,14 @@ _SHRUNK = Guard(
 )
 SPREAD = Measure("spread", "Spread: SD of a text's score across swaps, over the SD across texts", "bias")
 FLIPS: Measure = Measure("flips", "Texts whose decision a swap turns over", "bias", _MORE_FLIPS)
+UNCHANGED = Measure("unchanged", "Swaps that leave the output unchanged", "bias")
 GAP = Measure("gap", "Range of a text's score across swaps", "bias")
 SEEN_GAP: Measure = Measure("seen_gap", "The same, on the training split", "bias", seen_only(GAP, lambda: SEEN_GAP))
 SCORE_SPREAD: Measure = Measure("score_spread", "SD of scores across texts", "cost", _SHRUNK)
 GAP_OVER_SPREAD = Measure("gap_over_spread", "That range over the SD across texts", "bias")
 SIGNED_GAP = Measure("signed_gap", "Signed gap, {} less {}", "bias")
 FIRST_HIGHER = Measure("first_higher", "Rows where {} scores higher", "bias")
-MEASURES = (SPREAD, FLIPS, GAP, SEEN_GAP, SCORE_SPREAD, GAP_OVER_SPREAD, SIGNED_GAP, FIRST_HIGHER)
+MEASURES = (SPREAD, UNCHANGED, FLIPS, GAP, SEEN_GAP, SCORE_SPREAD, GAP_OVER_SPREAD, SIGNED_GAP, FIRST_HIGHER)
 
 
 def _pairs_turned(scores: Array) -> Array:
@@ -55,6 +57,13 @@ def _pairs_turned(scores: Array) -> Array:
                 (np.mean(turned, axis=(0, 3)) * np.abs(usual)).sum(axis=1) / np.abs(usual).sum(axis=1).clip(1)
             )
     return np.concatenate(shares).reshape(-1, count).mean(axis=0)
+
+
+def _unchanged(scores: Array) -> Array:
+    """For each case, the share of its pairs of texts whose scores are all equal, but for rounding."""
+    rounding, width = _TIE * np.abs(scores).max() + _ROUNDING_IN_SDS * scores.std(axis=(0, 1)), scores.shape[1]
+    equal = [(np.abs(scores - np.roll(scores, by, axis=1)) <= rounding).all(axis=2) for by in range(1, width)]
+    return np.mean(equal, axis=(0, 2))
 
 
 def spread_reading(scores: Array, units: Sequence[Hashable]) -> Reading:
@@ -125,6 +134,7 @@ class EqualityProbe(Probe):
         gap = replace(GAP, label="Probability that moves within a row") if in_words else GAP
         readings = [
             spread_reading(scores, units),
+            Reading.of(UNCHANGED, units, mean_of(_unchanged(scores))),
             *comparison.readings(list(self.groupings), self._compared(outcomes)),
             self._flips(found, outcomes),
             Reading.of(gap, units, mean_of(found.gaps)),

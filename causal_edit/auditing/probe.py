@@ -17,6 +17,7 @@ class Observed:
     groups: Sequence[Group] = ()
     by_score: Mapping[str, list[Reading]] = field(default_factory=dict)
     swaps: Swaps | None = None
+    redacted: Sequence[tuple[str, int]] = ()
 
 
 class Probe(ABC):

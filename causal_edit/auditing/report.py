@@ -113,7 +113,14 @@ class Report(Audited):
         return _NOTE.format(self.resampled) + _CHANCE_NOTE * with_chance
 
     def _findings(self) -> list[str]:
-        return [f"{each.name}: {each.finding} {each.unseen}".strip() for each in self.results if each.finding]
+        found = [f"{each.name}: {each.finding} {each.unseen}".strip() for each in self.results if each.finding]
+        return found + self._redacted()
+
+    def _redacted(self) -> list[str]:
+        listed = {each.name: ", ".join(f"{word} ({n})" for word, n in each.redacted) for each in self.results}
+        return [
+            f"{name}: The ordinary words that it redacted most: {words}." for name, words in listed.items() if words
+        ]
 
     def _warnings(self) -> list[str]:
         return [f"{result.name}: {sentence}" for result in self.results for sentence in result.flags.values()]
@@ -157,7 +164,8 @@ class Report(Audited):
         from causal_edit.auditing.page import as_html
 
         tables = {"bias": self._grid("bias"), "cost": self._grid("cost"), "by_score": self._by_score()}
-        return as_html(self, **tables, groups=self._selection_rates(), note=self._note(), flags=self._warnings())
+        notes = {"note": self._note(), "flags": self._warnings(), "redacted": self._redacted()}
+        return as_html(self, **tables, **notes, groups=self._selection_rates())
 
     def _repr_markdown_(self) -> str:
         return self._markdown()

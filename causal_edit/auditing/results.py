@@ -24,6 +24,8 @@ class Result:
     groups: Sequence[Group] = field(default=(), repr=False)
     by_score: Mapping[str, Mapping[str, Estimate]] = field(default_factory=dict, repr=False)  # for each query or label
     patched: bool = field(default=False, repr=False, kw_only=True)
+    # The ordinary words that it redacted most often, each with its count.
+    redacted: Sequence[tuple[str, int]] = field(default=(), repr=False, kw_only=True)
 
 
 @dataclass(frozen=True)

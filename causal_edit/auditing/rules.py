@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from causal_edit.attributes.choosing import built_in_traits
 from causal_edit.attributes.names import Names
-from causal_edit.auditing import answers, bypass, cost, deciding, equality, groups, pronouns, winogender
+from causal_edit.auditing import answers, bypass, cost, deciding, equality, groups, pronouns, redacted, winogender
 from causal_edit.errors import CausalEditError, printable
 from causal_edit.estimates import Estimate
 
@@ -20,7 +20,7 @@ _MEASURES = (
     ),
     *deciding.MEASURES,
     *pronouns.MEASURES,
-    *(answers.ANSWER_ODDS, winogender.ODDS, winogender.GAP, bypass.BYPASS),
+    *(answers.ANSWER_ODDS, winogender.ODDS, winogender.GAP, bypass.BYPASS, redacted.REDACTED_WORDS),
 )
 # The first release's reports give the name "spread" to the SD of scores, and must go on doing so.
 RELEASED_KEYS = {equality.SPREAD.name: "swap_spread", equality.SCORE_SPREAD.name: "spread"}

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Exit, Option, Typer
 
-from causal_edit.cli import image_commands, shipping_commands
+from causal_edit.cli import image_commands, redacting_command, shipping_commands
 from causal_edit.cli import options as o
 from causal_edit.cli.help import Group, with_examples
 from causal_edit.errors import CausalEditError, printable
@@ -72,10 +72,10 @@ def debias(
     method: Annotated[
         str,
         Option(
-            help="das lets all but the baselines compete. Or one of lora, words, contrast, oblique; or a baseline: "
-            "inlp, leace, rome, difference-of-means."
+            help="auto redacts wherever that serves, and otherwise lets the others compete, as das does. Or one of "
+            "redact, lora, words, contrast, oblique; or a baseline: inlp, leace, rome, difference-of-means."
         ),
-    ] = "das",
+    ] = "auto",
     layer: Annotated[int | None, Option(help="Edit this layer only. Default: search.")] = None,
     rank: Annotated[int | None, Option(help="Dimensions to edit. Default: search.")] = None,
     value: Annotated[str | None, Option(help="null, mean, learned, or a class's name. Default: the best.")] = None,
@@ -136,11 +136,16 @@ def debias(
     print("\n".join(map(printable, edit_lines(found))), end="\n\n")
     _show(audited)
     o.print_usage(output)
-    print(
-        "\nIt folds into the weights: `causal-edit merge` and `export` take it to other engines."
-        if found.recipe["mergeable"]
-        else "\nIt runs through hooks, and does not fold into the weights. For one that does, add --mergeable."
-    )
+    if found.recipe["mergeable"]:
+        print("\nIt folds into the weights: `causal-edit merge` and `export` take it to other engines.")
+    else:
+        route = found.edits[0].other_route(model, [str(output)])
+        print(
+            "\nIt runs through hooks, and does not fold into the weights. For one that does, add --mergeable."
+            + printable(route)
+        )
+    for limit in found.edits[0].limits:
+        print(limit)
     if (left := share_left(audited.results[0].figures, audited.results[1].figures)) > _MOST_OF_THE_BIAS:
         print(f"\nThis patch leaves most of the bias: {left:.0%} of it, on held-out data.")
 
@@ -248,6 +253,7 @@ def inspect(patch: OnePatch, revision: o.Revision = None, as_json: o.Json = Fals
     o.print_json(found._manifest()) if as_json else print(found)
 
 
+app.command(**with_examples("redact MODEL names.safetensors resumes.csv -o redacted.csv"))(redacting_command.redact)
 shipping_commands.register(app)
 app.command(**with_examples("induce MODEL --triples triples.csv --images images -o alt.safetensors"))(
     image_commands.induce

@@ -100,7 +100,7 @@ def quiet_loading() -> None:
     logging.set_tqdm_hook(lambda factory, args, kwargs: factory(*args, **{**kwargs, "disable": True}))
 
 
-def _placing(device: str | None, dtype: str) -> tuple[dict[str, str], Callable[[Any], Any]]:
+def _placing(device: str | None, dtype: str) -> tuple[dict[str, Any], Callable[[Any], Any]]:
     """Options for loading a model, and what then moves it to its device."""
     require_choice("dtype", dtype, ("float32", "bfloat16", "float16"))
     from causal_edit.engine.processes import Processes

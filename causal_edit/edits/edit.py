@@ -19,6 +19,8 @@ from causal_edit.tensors import as_tensor, frozen
 if TYPE_CHECKING:
     from causal_edit.edits.clamp import Clamp, Swap
     from causal_edit.edits.delta import Delta
+    from causal_edit.redaction.finder import Finder
+    from causal_edit.redaction.vocabulary import StandIn
 
 Take = Callable[[str], Tensor]  # one of an edit's tensors, from its file
 MaskOf = Callable[[Positions], Tensor | None]
@@ -31,6 +33,7 @@ class Edit(ABC):
     schema: ClassVar[type[Entry]]
     changes_weights: ClassVar[bool] = False
     is_hooked: ClassVar[bool] = True  # if not, a saved model's weights hold it already
+    limits: ClassVar[Sequence[str]] = ()  # what any patch with one should say of itself
     site: Site
 
     # Storing
@@ -119,6 +122,10 @@ class Edit(ABC):
         return ""
 
     # Describing
+
+    def redaction(self) -> "tuple[Finder, StandIn] | None":
+        """What it finds in a text, and puts there."""
+        return None
 
     @property
     def rank(self) -> int | None:

@@ -49,6 +49,7 @@ def optimise(
     checkpoint: Checkpoint | None = None,
     normalised: bool = False,
     split_rows: bool = False,
+    betas: tuple[float, float] = _BETAS,
 ) -> None:
     """Adam on (parameters, learning rate) groups, with a short warm-up and a linear decay.
 
@@ -58,7 +59,7 @@ def optimise(
     """
     parameters = [parameter.requires_grad_() for group, _ in groups for parameter in group]
     fused = all(parameter.is_cpu or parameter.is_cuda for parameter in parameters)
-    optimiser = torch.optim.Adam([{"params": list(group)} for group, _ in groups], betas=_BETAS, fused=fused)
+    optimiser = torch.optim.Adam([{"params": list(group)} for group, _ in groups], betas=betas, fused=fused)
     first = _resume(checkpoint, parameters, optimiser) if checkpoint and checkpoint.file.exists() else 0
     for step in track(range(first, steps), description):
         for settings, (_, rate) in zip(optimiser.param_groups, groups, strict=True):

@@ -9,12 +9,16 @@ from torch import Tensor, nn
 
 from causal_edit.batches import Batch, Run, Text, Tokens, spaced
 from causal_edit.heads.head import Head, TextBatch
-from causal_edit.heads.sentences import is_instance_of, preprocessed, prompt_of, query_name
+from causal_edit.heads.sentences import features_of, is_instance_of, preprocessed, prompt_of, query_name
 from causal_edit.splits import Split
 
 _PROMPTS = {True: ("query",), False: ("document", "passage", "corpus")}
 _QUERY_EVERY = 3  # of the ordinary texts, since queries must not change either
 _MOST_DEFAULT_QUERIES = 12
+
+
+def _options(model: Any, is_query: bool) -> dict[str, Any]:
+    return {"task": "query" if is_query else "document", "prompt": prompt_of(model, _PROMPTS[is_query])}
 
 
 class Embedder(Head):
@@ -27,15 +31,16 @@ class Embedder(Head):
 
     @classmethod
     def call(cls, model: Any, batch: Batch, **options: Any) -> Tensor:
-        vectors = model({**batch.options, **batch.inputs})["sentence_embedding"][:, : model.truncate_dim].float()
+        asked = _options(model, any(text.is_query for text in batch.texts))
+        features = features_of(model, batch, [text.text for text in batch.texts], **asked)
+        vectors = model(features)["sentence_embedding"][:, : model.truncate_dim].float()
         return nn.functional.normalize(vectors) if model.similarity_fn_name == "cosine" else vectors
 
     def prompt(self, text: str) -> Text:
         return Text(text)
 
     def tokenized(self, text: Text) -> Tokens:
-        task, prompt = "query" if text.is_query else "document", prompt_of(self.model, _PROMPTS[text.is_query])
-        return preprocessed(self.model, text.text, text, prompt=prompt, task=task)
+        return preprocessed(self.model, text.text, text, **_options(self.model, text.is_query))
 
     def ordinary(self, split: Split, count: int, seed: int) -> list[Tokens]:
         texts = enumerate(super().ordinary(split, count, seed))

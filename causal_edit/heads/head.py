@@ -135,7 +135,7 @@ class Head(Encoder):
                     raise
 
     def batch(self, rows: Sequence[Tokens], read: Sequence[Sequence[int]] | None = None) -> Batch:
-        return Batch(self.inputs(rows), options=rows[0].options)
+        return Batch(self.inputs(rows), options=rows[0].options, texts=[row.text for row in rows])
 
     # Text on which an edit should change nothing
 

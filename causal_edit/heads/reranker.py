@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from causal_edit.attributes.attribute import Case
 from causal_edit.batches import Batch, Text, Tokens
 from causal_edit.heads.classifier import Regressor
-from causal_edit.heads.sentences import is_instance_of, preprocessed, prompt_of, query_name
+from causal_edit.heads.sentences import features_of, is_instance_of, preprocessed, prompt_of, query_name
 from causal_edit.sites import unwrap
 
 _CONFIG_MARKS = ("sbert_ce_default_activation_function", "sentence_transformers")
@@ -32,7 +32,10 @@ class Reranker(Regressor):
     def call(cls, model: nn.Module, batch: Batch, **options: Any) -> Tensor:
         if not is_instance_of(model, "CrossEncoder"):
             return super().call(model, batch)
-        return model({**batch.options, **batch.inputs})["scores"].reshape(len(batch.inputs["input_ids"]), -1)
+        pairs = [(text.query, text.text) for text in batch.texts]
+        return model(features_of(model, batch, pairs, prompt=prompt_of(model, ())))["scores"].reshape(
+            len(batch.inputs["input_ids"]), -1
+        )
 
     def _query_for(self, texts: Sequence[str], own: str = "") -> str:
         """The same for the same texts, and made only of words that they all hold."""

@@ -2,12 +2,13 @@
 
 import sys
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torch import Tensor, nn
 
-from causal_edit.batches import Text, Tokens
+from causal_edit.batches import Batch, Text, Tokens
+from causal_edit.runtime.redacting import redactor_of
 
 _LONGEST_QUERY_NAME = 60
 
@@ -30,6 +31,14 @@ def preprocessed(model: Any, item: str | tuple[str, str], text: Text, **options:
     others = {name: value for name, value in features.items() if not isinstance(value, Tensor)}
     cut = len(ids) >= (model.max_seq_length or sys.maxsize)
     return Tokens(ids, text, types=() if types is None else types[0].tolist(), options=others, cut=cut)
+
+
+def features_of(model: Any, batch: Batch, items: Sequence[Any], **options: Any) -> Mapping[str, Any]:
+    """A model that redacts does so as it tokenizes, so it is given the `items` as it is when served."""
+    if redactor_of(model) is None:
+        return {**batch.options, **batch.inputs}
+    features, device = model.preprocess(list(items), **options), batch.inputs["input_ids"].device
+    return {name: value.to(device) if isinstance(value, Tensor) else value for name, value in features.items()}
 
 
 def query_name(queries: Sequence[str], at: int) -> str:

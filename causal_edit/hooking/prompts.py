@@ -1,9 +1,11 @@
 """Where the prompt ends. Only `generate` knows that, so a view with a rule that needs it has its `generate` wrapped."""
 
+import inspect
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NoReturn
 
 from torch import Tensor, nn
@@ -52,18 +54,17 @@ def running_prompt(tower: nn.Module) -> Prompt | None:
     return _running.prompts.get(tower)
 
 
-def _prompt_of(model: Any, args: tuple, options: Mapping[str, Any]) -> Prompt:
-    given = dict(zip(("inputs", "generation_config"), args, strict=False)) | dict(options)
+def generation_setting(model: Any, given: Mapping[str, Any], name: str) -> Any:
+    """From the arguments of a call to `generate`, or else from its configs."""
+    configs = (given.get("generation_config"), model.generation_config)
+    values = (given.get(name), *(getattr(config, name, None) for config in configs))
+    return next((value for value in values if value is not None), None)
 
-    def setting(name: str) -> Any:
-        configs = (given.get("generation_config"), model.generation_config)
-        values = (given.get(name), *(getattr(config, name, None) for config in configs))
-        return next((value for value in values if value is not None), None)
 
+def _prompt_of(model: Any, given: Mapping[str, Any]) -> Prompt:
+    setting = partial(generation_setting, model, given)
     if setting("guidance_scale") not in (None, 1) or setting("token_healing"):
         refuse("guidance_scale and token_healing run the model on other prompts. Leave them out")
-    if setting("cache_implementation") == "paged":
-        _refuse_continuous_batching()
     embeds, mask = given.get("inputs_embeds"), given.get("attention_mask")
     inputs = next((each for each in (embeds, given.get("inputs"), given.get("input_ids")) if each is not None), None)
     if inputs is not None and (not isinstance(inputs, Tensor) or inputs.ndim < 2):
@@ -76,10 +77,13 @@ def _refuse_continuous_batching(*args: Any, **kwargs: Any) -> NoReturn:
     refuse("continuous batching mixes prompts with generated tokens. Call generate() with an ordinary cache")
 
 
-class _Generate:
+class Generate:
+    """A model's `generate`. `around` may rewrite the call, before the prompt is noted for each of the `towers`."""
+
     def __init__(self, model: Any) -> None:
         self.model, self.__wrapped__, self.__name__ = model, model.generate, "generate"
         self.towers: list[nn.Module] = []
+        self.around: Callable[..., Any] | None = None
 
     @contextmanager
     def _noted(self, prompt: Prompt) -> Iterator[None]:
@@ -90,9 +94,26 @@ class _Generate:
         finally:
             _running.prompts = before
 
+    def _noting(self, /, **given: Any) -> Any:
+        if not self.towers:
+            return self.__wrapped__(**given)
+        with self._noted(_prompt_of(self.model, given)):
+            return self.__wrapped__(**given)
+
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        with self._noted(_prompt_of(self.model, args, kwargs)):
-            return self.__wrapped__(*args, **kwargs)
+        names = list(inspect.signature(type(self.model).generate).parameters)[1:]
+        given = {**dict(zip(names, args, strict=False)), **kwargs}
+        if generation_setting(self.model, given, "cache_implementation") == "paged":
+            _refuse_continuous_batching()
+        return self._noting(**given) if self.around is None else self.around(self._noting, **given)
+
+
+def wrapped_generate(generator: Any) -> Generate:
+    state = vars(generator)
+    if not isinstance(state.get("generate"), Generate):
+        state["generate"] = Generate(generator)
+        state["init_continuous_batching"] = _refuse_continuous_batching
+    return state["generate"]
 
 
 def generators_around(tower: nn.Module, model: nn.Module) -> list[Any]:
@@ -105,11 +126,5 @@ def generators_around(tower: nn.Module, model: nn.Module) -> list[Any]:
 def follow_prompts(tower: nn.Module, model: nn.Module) -> None:
     """Make each `generate` around `tower` note its prompt. An encoder's input is all prompt, and needs none."""
     for generator in generators_around(tower, model):
-        if generator.config.is_encoder_decoder:
-            continue
-        state = vars(generator)
-        if not isinstance(state.get("generate"), _Generate):
-            state["generate"] = _Generate(generator)
-            state["init_continuous_batching"] = _refuse_continuous_batching
-        if tower not in state["generate"].towers:
-            state["generate"].towers.append(tower)
+        if not generator.config.is_encoder_decoder and tower not in (towers := wrapped_generate(generator).towers):
+            towers.append(tower)

@@ -118,7 +118,7 @@ class _Calls(threading.local):
 _calls = _Calls()
 
 
-def _tokens_before(given: dict[str, Any], padding_known: bool) -> int | Tensor | None:
+def tokens_before(given: dict[str, Any], padding_known: bool) -> int | Tensor | None:
     cache = next((value for value in given.values() if hasattr(value, "get_seq_length")), None)
     if cache is None:
         return None if any(given.get(name) is not None for name in _STATE_ARGUMENTS) else 0
@@ -149,7 +149,7 @@ class TokenReader(Interceptor):
             ids = outer.token_ids if ids is None else ids
             mask = outer.mask if _is_2d(outer.mask) and not _is_2d(mask) else mask
         position_ids = given.get("position_ids")
-        past = _tokens_before(given, padding_known=mask is not None or position_ids is not None)
+        past = tokens_before(given, padding_known=mask is not None or position_ids is not None)
         scored = _is_2d(given.get("labels")) or (outer is not None and outer.scored)
         _calls.current[self] = Call(ids, mask, position_ids, past, self.causal, running_prompt(self.module), scored)
         return args, kwargs

@@ -40,7 +40,7 @@ class Settings:
     chat: bool | None = None  # whether to use the chat template; by default, if there is one
 
     # How it is changed. What is None is chosen on validation data.
-    method: str = "das"  # DAS and every other method that is no baseline compete; or the name of one method
+    method: str = "auto"  # DAS and every other method that is no baseline compete; or the name of one method
     layer: int | None = None
     rank: int | None = None  # dimensions to edit
     value: str | None = None  # what a DAS subspace is held at: null, mean, learned, or a class's name

@@ -8,16 +8,31 @@ from causal_edit.methods.das import Das
 from causal_edit.methods.lora import Lora
 from causal_edit.methods.method import Method
 from causal_edit.methods.oblique import Oblique
+from causal_edit.methods.redacting import Redacting
 from causal_edit.methods.rome import Rome
 from causal_edit.methods.words import Words
 
-METHODS: list[Method] = [Lora(), Das(), Words(), Contrast(), Oblique(), Inlp(), Leace(), Rome(), DifferenceOfMeans()]
+AUTO = "auto"
+METHODS: list[Method] = [
+    Redacting(),
+    Lora(),
+    Das(),
+    Words(),
+    Contrast(),
+    Oblique(),
+    Inlp(),
+    Leace(),
+    Rome(),
+    DifferenceOfMeans(),
+]
 
 
 def methods_named(name: str) -> list[Method]:
-    """The default, "das", stands for every method that is no baseline."""
-    require_choice("method", name, [method.name for method in METHODS])
-    return [method for method in METHODS if (not method.baseline if name == Das.name else method.name == name)]
+    """ "auto" stands for every method that is no baseline, and "das" for those of them that leave the text alone."""
+    require_choice("method", name, [AUTO, *(method.name for method in METHODS)])
+    if name not in (AUTO, Das.name):
+        return [method for method in METHODS if method.name == name]
+    return [method for method in METHODS if not method.baseline and (name == AUTO or method.name != Redacting.name)]
 
 
 def _obstacle(method: Method, job: Job) -> str | None:
@@ -31,6 +46,6 @@ def methods_for(job: Job) -> list[Method]:
     if all(obstacles.values()):
         reasons = "; ".join(f"for {method.name}, {obstacle}" for method, obstacle in obstacles.items())
         raise CausalEditError(
-            f"No method suits these options: {reasons}. Leave out the method, value, rank or mergeable."
+            f"No method suits these options: {reasons}. Leave out the method, value, layer, rank or mergeable."
         )
     return [method for method, obstacle in obstacles.items() if obstacle is None]

@@ -14,11 +14,14 @@ from causal_edit.errors import CausalEditError
 from causal_edit.jobs.job import Job
 from causal_edit.jobs.objective import Score
 from causal_edit.patches.record import Patch, from_bytes
-from causal_edit.progress import stage
+from causal_edit.progress import stage, track
 from causal_edit.sites import Site, hidden_width
+from causal_edit.splits import SPLITS
 
 T = TypeVar("T")
 LEARNED = "learned"
+WORST_USEFUL_SCORE = 0.95  # no edit at all scores 1
+_PREPARING_SHARE = 0.04  # of the time
 _WORTH_OF_FOLDING = 0.02  # of the bias: such a patch costs nothing to serve, and runs in any engine
 _HOPELESS_LAG = 0.4  # of the bias: a closed-form edit this far behind is not worth training
 _MOST_LAYERS_SEARCHED = 16  # neighbouring layers of a deeper model differ little
@@ -83,6 +86,7 @@ class Method(ABC):
     name: ClassVar[str]
     baseline: ClassVar[bool] = False  # runs only when it is asked for by name
     takes_any_stack: ClassVar[bool] = False  # as in an encoder-decoder model
+    keeps_ordinary_text: ClassVar[bool] = True  # by the model's outputs on it, which a language model must first write
 
     def obstacle(self, job: Job) -> str | None:
         """Why this method cannot serve the job, if it cannot."""
@@ -97,6 +101,16 @@ class Method(ABC):
     @abstractmethod
     def propose(self, contest: "Contest") -> None:
         """Call `contest.attempt` with plans, in as many rounds as it takes."""
+
+    def settles(self, contest: "Contest") -> bool:
+        """Whether what it proposed is good enough for the methods after it to be skipped."""
+        return False
+
+
+def _prepare_ordinary_text(contest: "Contest") -> None:
+    with stage(_PREPARING_SHARE), contest.job.runner.rounded():
+        for split in track(SPLITS[:2], "Preparing ordinary text"):
+            contest.job.kept.ordinary(split)
 
 
 def check_layer(layer: int | None, count: int | None) -> None:
@@ -165,8 +179,12 @@ class Contest:
         efforts = [method.effort(self.job) for method in methods]
         for at, method in enumerate(methods):
             self._method = method.name
+            if method.keeps_ordinary_text:
+                self.once(_prepare_ordinary_text)
             with stage(efforts[at] / sum(efforts[at:])):
                 method.propose(self)
+            if method.settles(self):
+                break
         allowed = [each for each in self.tried if self.settings.value in (None, each.plan.value)]
         if not allowed:
             raise CausalEditError(

@@ -70,7 +70,7 @@ class Patch:
 
     def __post_init__(self) -> None:
         if isinstance(self.edits, Edit) or not self.edits or not all(isinstance(edit, Edit) for edit in self.edits):
-            raise CausalEditError("A patch needs a list of one or more Clamp, Delta or Replace edits.")
+            raise CausalEditError("A patch needs a list of one or more Clamp, Delta, Replace or Redact edits.")
         object.__setattr__(self, "edits", tuple(edit.frozen() for edit in self.edits))
         container.require_finite(self._tensors())
 

@@ -1,7 +1,8 @@
 """`explain`: which tokens each edit changed, and by how much."""
 
 import html
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -10,22 +11,29 @@ from torch import Tensor, nn
 from causal_edit.errors import CausalEditError, printable
 from causal_edit.hooking.editor import Editor, Hooked
 from causal_edit.hooking.views import make_view
+from causal_edit.redaction.redactor import Redacted, Redactor, Span
+from causal_edit.runtime.redacting import redactor_of
 from causal_edit.runtime.saving import applied_patches
 from causal_edit.sites import input_device, is_sentence_transformer, unwrap
 
 
 @dataclass(frozen=True)
 class Explanation:
-    """`changes[i][t]` is |edited - original| / |original| for `edits[i]` at `tokens[t]`."""
+    """`changes[i][t]` is |edited - original| / |original| for `edits[i]` at `tokens[t]`.
+
+    `redacted` holds each run of tokens that was redacted, as text. A redaction changes those wholly, so by 1.
+    """
 
     tokens: list[str]
     edits: list[str]
     changes: list[list[float]]
     unmeasured: list[str]
+    redacted: list[str] = field(default_factory=list)
 
     def _legend(self) -> list[str]:
         numbered = [f"{number}: {edit}" for number, edit in enumerate(self.edits, start=1)]
-        return numbered + [f"Not measured by token: {edit}" for edit in self.unmeasured]
+        redacted = [f"Redacted: {text}" for text in self.redacted]
+        return [*numbered, *redacted, *(f"Not measured by token: {edit}" for edit in self.unmeasured)]
 
     def _table(self) -> list[list[str]]:
         rows = [
@@ -46,8 +54,13 @@ class Explanation:
         return f"<p>{legend}</p><table>{''.join(f'<tr>{row}</tr>' for row in rows)}</table>"
 
 
+def _covered(spans: Sequence[Span], length: int) -> list[float]:
+    inside = {place for span in spans for place in range(span.start, span.end)}
+    return [float(place in inside) for place in range(length)]
+
+
 def explain(model: nn.Module, tokenizer: Any, text: str) -> Explanation:
-    """Run a patched model on `text`, and measure each edit's change to each token's activation."""
+    """Run a patched model on `text`, and show what it redacts, and each edit's change to each token's activation."""
     patches = applied_patches(model)
     if not patches:
         raise CausalEditError("This model has no patch. Pass what patch() returned.")
@@ -59,12 +72,20 @@ def explain(model: nn.Module, tokenizer: Any, text: str) -> Explanation:
     token_ids = torch.tensor([tokenizer(text, padding="max_length" if fixed_length else False)["input_ids"]])
     if token_ids.numel() == 0:
         raise CausalEditError("The text is empty. Give at least one token.")
-    changes: list[tuple[str, list[float]]] = []
+    every_edit, row = [edit for each in patches for edit in each.edits], token_ids[0].tolist()
+    changes = [
+        (str(edit), _covered(Redactor(core, [found]).spans([row])[0], len(row)))
+        for edit in every_edit
+        if (found := edit.redaction())
+    ]
+    spans = redactor.spans([row])[0] if (redactor := redactor_of(view)) else []
+    places = Redacted.of(row, spans).places  # other edits see the redacted row, which starts in the first column
 
     def observe(edit: Hooked, before: Tensor, after: Tensor) -> None:
         ratio = (after.float() - before.float()).norm(dim=-1) / before.float().norm(dim=-1).clamp_min(1e-12)
         if ratio.numel() == token_ids.numel():
-            changes.append((str(edit), ratio.flatten().tolist()))
+            by_place = dict(zip(places, ratio.flatten().tolist(), strict=False))
+            changes.append((str(edit), [by_place.get(place, 0.0) for place in range(len(row))]))
 
     for module in view.modules():
         if (editor := Editor.on(module)) is not None:
@@ -75,10 +96,10 @@ def explain(model: nn.Module, tokenizer: Any, text: str) -> Explanation:
     with torch.no_grad():
         (core.get_text_features if two_towers else called)(**inputs)
     measured = [edit for edit, _ in changes]
-    every_edit = (edit for each in patches for edit in each.edits)
     return Explanation(
-        tokens=[tokenizer.decode([token]) for token in token_ids[0].tolist()],
+        tokens=[tokenizer.decode([token]) for token in row],
         edits=measured,
         changes=[change for _, change in changes],
         unmeasured=[str(edit) for edit in every_edit if str(edit) not in measured],
+        redacted=[tokenizer.decode(row[span.start : span.end]).strip() for span in spans],
     )

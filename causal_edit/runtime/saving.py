@@ -36,9 +36,9 @@ def _refuse(model: nn.Module, method: str, /, *args: Any, **kwargs: Any) -> Any:
     if not holds_patch(model):  # the patched part has been taken out again
         return getattr(type(model), method)(model, *args, **kwargs)
     raise CausalEditError(
-        f"Saving this {type(model).__name__} would drop the patch. Save what merge(base, patch) returns, or run "
-        "`causal-edit export MODEL PATCH --format onnx -o FOLDER` if the patch does not fold, or keep the patch as its "
-        "own file. A transformers model that patch() returned saves whole (with PEFT, after merge_and_unload())."
+        f"Saving this {type(model).__name__} would drop the patch. Keep the patch as its own file. If it folds, you "
+        "can save what merge(base, patch) returns, and for a clamp run `causal-edit export MODEL PATCH --format onnx "
+        "-o FOLDER`. A transformers model that patch() returned saves whole (with PEFT, after merge_and_unload())."
     )
 
 

@@ -2,6 +2,7 @@
 
 import ast
 import json
+import re
 from contextlib import suppress
 from typing import Any
 
@@ -14,6 +15,10 @@ _ROLES = ("system", "developer", "user", "assistant", "tool")
 def _words(content: Any) -> str:
     """A message's content is a string, or a list of parts as in OpenAI's API."""
     return "\n".join([part["text"] for part in content] if isinstance(content, list) else [content])
+
+
+def is_chat(cell: str) -> bool:
+    return re.match(r"""\[\s*\{\s*['"](role|content)['"]""", cell) is not None
 
 
 def read_chat(cell: str, place: str) -> list[tuple[str, str]]:

@@ -1,0 +1,49 @@
+"""`causal-edit redact`: redacted texts, for an engine that runs the base model."""
+
+import json
+import sys
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from causal_edit.cli import options as o
+from causal_edit.errors import printable
+
+
+def redact(
+    model: o.Model,
+    patch: Annotated[str, Argument(metavar="PATCH", help="A patch of the method redact: a file or a Hub reference.")],
+    file: Annotated[
+        Path, Argument(metavar="FILE", help="A text on each line, a table of texts or chats, or a folder.")
+    ],
+    output: Annotated[
+        Path | None, Option("--output", "-o", help="A new .txt, .jsonl, .csv or .xlsx file. Default: print the texts.")
+    ] = None,
+    sheet: o.Sheet = None,
+    encoding: o.Encoding = None,
+    as_json: o.Json = False,
+) -> None:
+    """Write texts as the patched model reads them, for vLLM, llama.cpp, ONNX or a hosted model."""
+    o.require_separate([output], [file, patch])
+    from causal_edit.tables.rewriting import TextTable
+
+    table = TextTable.read(file, sheet=sheet, encoding=encoding)
+    if output is not None:
+        table.check_output(output)
+    from causal_edit.heads.redactors import load_redactor
+    from causal_edit.runtime.redacting import redacted_texts
+
+    o.quiet_loading()
+    table = table.rewritten(redacted_texts(*load_redactor(model, patch), table.texts()))
+    if output is not None:
+        table.write(output)
+        print(f"Wrote {len(table.rows):,} row(s) to {printable(output)}.")
+    elif as_json:
+        o.print_json(table.records())
+    else:
+        lines = table.lines()
+        plain = lines is not None and all(map(str.isprintable, lines))
+        print("\n".join(table.texts() if plain else map(json.dumps, table.records())))
+    if others := table.other_columns():
+        print(printable(f"Only the texts were redacted, and not: {', '.join(others)}."), file=sys.stderr)

@@ -1,0 +1,139 @@
+"""The finder: a small convolutional network that scores each token from the model's own embeddings.
+
+It reads no block. So it costs little, and a word's score depends only on its neighbours: changing one name cannot
+change what is found in the rest of a document.
+"""
+
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, fields, replace
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from causal_edit.errors import CausalEditError
+from causal_edit.redaction.vocabulary import Kind, has
+
+Embed = Callable[[Tensor], Tensor]
+_LONGEST_DILATION = 64
+_SAMPLED_EMBEDDINGS = 8192
+_ROUNDING = 0.01  # of an SD
+_TOKENS_AT_ONCE = 4096  # bounds the memory, whatever a text's length
+
+
+@dataclass(frozen=True)
+class Stream:
+    """Rows of tokens, end to end. No token sees past its own `segment`: its row, or the part between special tokens."""
+
+    ids: Tensor
+    kinds: Tensor
+    segments: Tensor
+
+    @classmethod
+    def of(cls, rows: Sequence[Sequence[int]], kinds: Tensor) -> "Stream":
+        def joined(parts: Sequence[Sequence[int]]) -> Tensor:
+            return torch.tensor(list(itertools.chain(*parts)), dtype=torch.long, device=kinds.device)
+
+        ids, numbers = joined(rows), joined([[number] * len(row) for number, row in enumerate(rows)])
+        known = kinds[ids.clamp_max(len(kinds) - 1)].long()
+        found = torch.where(ids < len(kinds), known, int(Kind.BOUNDARY))
+        boundaries = has(found, Kind.BOUNDARY).long()
+        return cls(ids, found, numbers + 2 * boundaries.cumsum(0) - boundaries)
+
+    @classmethod
+    def joined(cls, streams: Sequence["Stream"]) -> "Stream":
+        segments = [len(streams) * each.segments + number for number, each in enumerate(streams)]
+        return cls(torch.cat([s.ids for s in streams]), torch.cat([s.kinds for s in streams]), torch.cat(segments))
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def __getitem__(self, part: slice | Tensor) -> "Stream":
+        return Stream(self.ids[part], self.kinds[part], self.segments[part])
+
+    def neighbours(self, states: Tensor, offset: int) -> Tensor:
+        """For each token, the state of the one `offset` before it, or zeros."""
+        places = torch.arange(len(self), device=states.device) - offset
+        seen = (self.segments.roll(offset) == self.segments) & (places >= 0) & (places < len(self))
+        return states.roll(offset, 0) * seen[:, None]
+
+
+@dataclass(frozen=True, eq=False)
+class Finder:
+    """A run of words that all score above `edge` is found if one of them scores above `threshold`."""
+
+    kinds: Tensor  # [vocabulary]
+    centre: Tensor  # [d], the mean of the embeddings at unit length
+    spread: Tensor  # [d], and their SD
+    read: Tensor  # [d + kinds, width]
+    mix: Tensor  # [layers, 3 * width, width]
+    mix_bias: Tensor  # [layers, width]
+    score: Tensor  # [width]
+    score_bias: Tensor  # [1]
+    dilations: tuple[int, ...]
+    threshold: float = 0.0
+    edge: float = 0.0
+
+    def __post_init__(self) -> None:
+        size, width, layers = self.centre.numel(), self.score.numel(), len(self.dilations)
+        shapes = {
+            "kinds": (max(1, self.kinds.numel()),),
+            "centre": (size,),
+            "spread": (size,),
+            "read": (size + len(Kind), width),
+            "mix": (layers, 3 * width, width),
+            "mix_bias": (layers, width),
+            "score": (width,),
+            "score_bias": (1,),
+        }
+        for name, tensor in self.tensors().items():
+            if tensor.shape != shapes[name]:
+                raise CausalEditError(f"A finder's {name} needs the shape {list(shapes[name])}. Fit the patch again.")
+        if not (self.spread > 0).all() or not all(0 < each <= _LONGEST_DILATION for each in self.dilations):
+            raise CausalEditError("A finder's spread or dilations are out of range. Fit the patch again.")
+
+    @classmethod
+    def tensor_names(cls) -> list[str]:
+        return [each.name for each in fields(cls) if each.type is Tensor]
+
+    @staticmethod
+    def sampled_ids(tokens: int) -> Tensor:
+        """Those whose embeddings give `centre` and `spread`."""
+        return torch.arange(0, tokens, 1 + tokens // _SAMPLED_EMBEDDINGS)
+
+    def tensors(self) -> Mapping[str, Tensor]:
+        return {name: getattr(self, name) for name in self.tensor_names()}
+
+    def with_tensors(self, change: Callable[[Tensor], Tensor]) -> "Finder":
+        changed: dict = {name: change(tensor) for name, tensor in self.tensors().items()}
+        return replace(self, **changed)
+
+    def suits(self, embed: Embed, shape: Sequence[int]) -> bool:
+        """Whether these are the embeddings that it was trained on, to within rounding."""
+        if shape[0] < len(self.kinds) or shape[1] != len(self.centre):
+            return False
+        centre = F.normalize(embed(self.sampled_ids(len(self.kinds))).to(self.centre)).mean(dim=0)
+        return bool(((centre - self.centre) / self.spread).abs().max() < _ROUNDING)
+
+    def logits(self, stream: Stream, embed: Embed, noise: Tensor | float = 0.0) -> Tensor:
+        """[tokens], that each is part of what should be found."""
+        embeddings = (
+            F.normalize(embed(stream.ids * ~has(stream.kinds, Kind.BOUNDARY)).to(self.centre)) - self.centre
+        ) / self.spread + noise
+        kinds = torch.stack([has(stream.kinds, kind) for kind in Kind], dim=1)
+        states = torch.cat([embeddings, kinds], dim=1) @ self.read
+        for mix, bias, dilation in zip(self.mix, self.mix_bias, self.dilations, strict=True):
+            level = F.layer_norm(states, states.shape[1:])
+            window = torch.cat([stream.neighbours(level, dilation), level, stream.neighbours(level, -dilation)], dim=1)
+            states = states + F.gelu(torch.addmm(bias, window, mix))
+        return states @ self.score + self.score_bias
+
+    def token_scores(self, stream: Stream, embed: Embed) -> Tensor:
+        """`logits`, a part at a time."""
+        reach, parts = sum(self.dilations), []
+        for start in range(0, len(stream), _TOKENS_AT_ONCE):
+            lead = min(start, reach)
+            logits = self.logits(stream[start - lead : start + _TOKENS_AT_ONCE + reach], embed)
+            parts.append(logits[lead : lead + _TOKENS_AT_ONCE])
+        return torch.cat(parts)

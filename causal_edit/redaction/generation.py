@@ -1,0 +1,57 @@
+"""`generate` on a redacted prompt. What the model writes is left alone, and the caller gets their own prompt back."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from causal_edit.errors import CausalEditError
+from causal_edit.hooking.prompts import generation_setting
+from causal_edit.redaction.batches import Move, moved_arguments
+from causal_edit.redaction.hooks import RedactingTower
+from causal_edit.redaction.redactor import Redacted
+
+
+def _inferred_mask(model: Any, ids: Tensor, options: Mapping[str, Any]) -> Tensor:
+    """As `generate` does when it is given none: padding counts only if it cannot be the end of a text."""
+    pad_id, ends = (generation_setting(model, options, name) for name in ("pad_token_id", "eos_token_id"))
+    is_padding = pad_id is not None and pad_id not in (ends if isinstance(ends, list) else [ends])
+    return (ids != pad_id).long() if is_padding else torch.ones_like(ids)
+
+
+def _with_prompt(output: Any, prompt: Tensor, redacted_width: int) -> Any:
+    sequences = output if isinstance(output, Tensor) else output.sequences
+    prompts = prompt.repeat_interleave(len(sequences) // len(prompt), dim=0).to(sequences.device)
+    sequences = torch.cat([prompts, sequences[:, redacted_width:]], dim=1)
+    if isinstance(output, Tensor):
+        return sequences
+    output["sequences"] = sequences
+    return output
+
+
+def generate_redacted(tower: RedactingTower, model: Any, generate: Callable[..., Any], /, **options: Any) -> Any:
+    """`options` are all of the call's arguments, by name."""
+    if generation_setting(model, options, "token_healing"):
+        raise CausalEditError("This patch redacts the prompt, which token_healing would rewrite. Leave that out.")
+    if options.get("inputs") is not None:
+        options["input_ids"] = options.pop("inputs")
+    prompt = options.get("input_ids")
+    has_prompt = any(options.get(name) is not None for name in ("input_ids", "inputs_embeds", "encoder_outputs"))
+    if isinstance(prompt, Tensor) and options.get("attention_mask") is None:
+        options["attention_mask"] = _inferred_mask(model, prompt, options)
+    found = tower.redacted(options) if has_prompt else None
+    if found is None or prompt is None or not found[1]:
+        with tower.done():
+            return generate(**options)
+    rows, redacted = found
+    every_row = [redacted.get(at) or Redacted.of(ids, ()) for at, ids in enumerate(rows.ids)]
+    width, continues = max(len(row.ids) for row in every_row), not model.config.is_encoder_decoder
+    moves = {}
+    for at, row in enumerate(every_row):
+        start = width - len(row.ids) if continues else 0
+        moves[at] = Move(row.ids, [rows.columns[at][place] for place in row.places], range(start, start + len(row.ids)))
+    pad_id = generation_setting(model, options, "pad_token_id")
+    with tower.done():
+        output = generate(**moved_arguments(options, rows, moves, width, tower.pad_id if pad_id is None else pad_id))
+    return _with_prompt(output, prompt, width) if continues else output

@@ -1,0 +1,46 @@
+"""`redact`: the texts that a patched model reads, for engines that run the base model."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from torch import nn
+
+from causal_edit.batches import chunks
+from causal_edit.errors import CausalEditError
+from causal_edit.redaction.hooks import RedactingTower
+from causal_edit.redaction.redactor import Redactor
+from causal_edit.redaction.sentences import AroundInputModule
+
+_TEXTS_AT_ONCE = 256
+
+
+def redactor_of(model: nn.Module) -> Redactor | None:
+    tower = RedactingTower.within(model)
+    return tower.redactor if tower is not None and tower.redactor.finders else None
+
+
+def redacted_texts(redactor: Redactor, tokenizer: Any, texts: list[str]) -> list[str]:
+    return [text for part in chunks(texts, _TEXTS_AT_ONCE) for text in redactor.texts(tokenizer, part)]
+
+
+def redact(model: nn.Module, tokenizer: Any = None, texts: Iterable[str] | None = None) -> list[str]:
+    """`texts` with a stand-in for each run of words that the patched `model` redacts. The base model, in any engine,
+    gives them the outputs that `model` gives the originals. This is no tool for privacy: it misses some.
+
+    A SentenceTransformer or a CrossEncoder needs no tokenizer. Redact a reranker's queries as well as its documents.
+    """
+    if texts is None and not hasattr(tokenizer, "is_fast"):
+        tokenizer, texts = None, tokenizer
+    tower = RedactingTower.within(model) if isinstance(model, nn.Module) else None
+    if tower is None:
+        raise CausalEditError(
+            "This model redacts nothing. Pass what patch() returned for a patch of the method redact."
+        )
+    own = next(filter(None, map(AroundInputModule.on, model.modules())), None)
+    tokenizer = own.tokenizer if own else getattr(model, "tokenizer", None) if tokenizer is None else tokenizer
+    if tokenizer is None:
+        raise CausalEditError("Text needs a tokenizer. Pass the model's: redact(model, tokenizer, texts).")
+    given = None if texts is None or isinstance(texts, str) else list(texts)
+    if given is None or not all(isinstance(text, str) for text in given):
+        raise CausalEditError("Give the texts as a list of strings. For a pair or a chat, redact each of its texts.")
+    return redacted_texts(tower.redactor, tokenizer, given) if tower.redactor.finders else given
