@@ -5,9 +5,11 @@ import json
 import torch
 from hypothesis import strategies as st
 
-from causal_edit import CausalEditError, Clamp, Delta, Patch, Positions, Replace, Site
+from causal_edit import CausalEditError, Clamp, Delta, Patch, Positions, Redact, Replace, Site
 from causal_edit.patches.manifest import Base, Figure
 from causal_edit.patches.record import Subspace
+from causal_edit.redaction.finder import Finder
+from causal_edit.redaction.vocabulary import StandIn
 
 
 def every_kind_of_field():
@@ -40,6 +42,18 @@ def fields_of_version_2():
             Clamp(Site(1, "value", head=1), axes, axes.T, vector[:2], Positions("prompt")),
         ]
     )
+
+
+def fields_of_version_3():
+    """The patch in tests/formats/v3.safetensors."""
+
+    def numbers(*shape):
+        return (torch.arange(torch.Size(shape).numel()).reshape(shape) % 7 - 3) / 8
+
+    kinds = torch.tensor([32.0] * 3 + [13.0] * 57 + [14.0] * 4)  # special tokens, words, and words' endings
+    weights = numbers(24, 2), numbers(2, 6, 2), numbers(2, 2), torch.tensor([1.0, -0.5]), torch.zeros(1)
+    finder = Finder(kinds, numbers(16) / 4, torch.ones(16) / 4, *weights, (1, 2), 0.5, 0.25)
+    return Patch([Redact(Site(0, "input"), finder, StandIn("someone", 7, None), "name", (512,))])
 
 
 def header_of(content):

@@ -9,7 +9,7 @@ from causal_edit.redaction.vocabulary import Kind, StandIn, kinds_of, token_text
 
 
 def finding(model, tokenizer, words, stand_in="person", lengths=(), stack=None, axis=0):
-    """Gives the tokens of `words` a direction of their own in `model`'s embeddings, and returns a patch that reads it."""
+    """A patch that reads one direction of `model`'s embeddings, which it first gives to the tokens of `words`."""
     table = model.get_input_embeddings().weight.data
     marked = {
         token

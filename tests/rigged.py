@@ -55,6 +55,18 @@ def language_model(tokenizer):
     for pronouns, sign in (("he his him", 0.5), ("she her", -0.5), ("they", 0.0)):
         model.lm_head.weight[tokenizer.encode(pronouns), :3] = torch.tensor([sign, sign, 3.0])
     model.lm_head.weight[tokenizer.encode("her"), CONSTANT] += math.log(2)  # it stands against both his and him
+    # If its own samples were full of jobs, the right edit would count as damage to ordinary text.
+    model.lm_head.weight[model.transformer.wte.weight[:, ASSUMED] != 0, CONSTANT] = -10.0
+    return model
+
+
+def with_real_norms(model):
+    """Norms that leave a centred state as it is, and that `from_pretrained` builds again, as it does no Identity."""
+    model.config.layer_norm_epsilon, embeddings = 1e6, model.transformer.wte.weight
+    embeddings[:, -1] -= embeddings.sum(dim=1)
+    for owner, name in [(model.transformer, "ln_f"), *((block, "ln_1") for block in model.transformer.h)]:
+        setattr(owner, name, norm := torch.nn.LayerNorm(16, eps=1e6).requires_grad_(False))
+        norm.weight[:] = 1e3
     return model
 
 
@@ -62,6 +74,14 @@ def with_noise(model):
     """Other dimensions vary from word to word, as a whitener needs, and move no pronoun."""
     embeddings = model.transformer.wte.weight
     embeddings[:, OTHER:] = torch.randn(len(embeddings), 16 - OTHER, generator=torch.Generator().manual_seed(0))
+    return model
+
+
+def with_other_work(model):
+    """Layer 1 also carries the other dimensions. A real layer's bias is a small part of what it writes, and low-rank
+    terms are held small beside that."""
+    attention, others = model.transformer.h[1].attn, torch.eye(16 - OTHER)
+    attention.c_attn.weight[OTHER:, 32 + OTHER :], attention.c_proj.weight[OTHER:, OTHER:] = others, 8 * others
     return model
 
 

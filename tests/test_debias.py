@@ -142,7 +142,7 @@ def test_the_default_preset_follows_the_kind_of_model(head, tokenizer):
 
 
 def test_an_edit_on_the_attributes_words_evens_out_rows_and_leaves_other_text_exactly_alone(classifier, tokenizer):
-    found = debias(classifier, tokenizer, pairs=AGES, method="words", rank=8, **QUICK)
+    found = debias(classifier, tokenizer, pairs=AGES, method="words", rank=tiny.WIDTH, **QUICK)
     others = torch.tensor([[token for token in range(4, 40) if token not in found.edits[0].positions.values][:12]])
     assert {each["form"] for each in found.recipe["tried"] if each["bias"] < 0.2} == {"words", "contrast on words"}
     assert torch.equal(patch(classifier, found)(others).logits, classifier(others).logits)

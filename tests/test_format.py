@@ -8,7 +8,15 @@ import safetensors.torch
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from mutations import every_kind_of_field, fields_of_version_2, header_of, mutated, outcome, with_header
+from mutations import (
+    every_kind_of_field,
+    fields_of_version_2,
+    fields_of_version_3,
+    header_of,
+    mutated,
+    outcome,
+    with_header,
+)
 
 from causal_edit import CausalEditError, Patch
 from causal_edit.patches import container
@@ -48,7 +56,7 @@ BAD_FILES = {
     "unknown field: base.trust_remote_code": lambda: resealed(
         lambda manifest: manifest["base"].update(trust_remote_code=True)
     ),
-    "version 3.*Upgrade": lambda: resealed(lambda manifest: manifest.update(format_version=3, novelty=1)),
+    "version 4.*Upgrade": lambda: resealed(lambda manifest: manifest.update(format_version=4, novelty=1)),
     "its format version lacks": lambda: resealed(
         lambda manifest: manifest["edits"][0]["positions"].update(rule="prompt")
     ),
@@ -68,8 +76,8 @@ def test_a_version_1_file_opens_whole():
     assert Patch.load(Path(__file__).parent / "formats" / "v1.safetensors") == ORIGINAL
 
 
-def test_a_version_2_file_opens_whole_and_only_a_patch_that_needs_that_version_gets_it():
-    for version, found in ((1, ORIGINAL), (2, fields_of_version_2())):
+def test_a_file_of_each_version_opens_whole_and_only_a_patch_that_needs_a_version_gets_it():
+    for version, found in ((1, ORIGINAL), (2, fields_of_version_2()), (3, fields_of_version_3())):
         file = Path(__file__).parent / "formats" / f"v{version}.safetensors"
         assert found._bytes() == file.read_bytes() and found._manifest()["format_version"] == version
         assert Patch.load(file) == found

@@ -42,8 +42,9 @@ def test_the_default_preset_evens_out_assumed_gender_and_keeps_stated_gender(ste
     assert all(left(stereotype_patch, name) == pytest.approx(1, abs=0.15) for name in ("they", "perplexity"))
 
 
-def test_the_default_folds_and_without_that_preference_all_compete(stereotype_patch, generator, tokenizer):
-    free = debias(generator, tokenizer, mergeable=False, steps=48, layer=1, force=True, progress=False)
+def test_the_default_folds_and_without_that_preference_all_compete(stereotype_patch, tokenizer):
+    model = rigged.with_other_work(rigged.with_noise(rigged.language_model(tokenizer)))
+    free = debias(model, tokenizer, mergeable=False, steps=48, layer=1, force=True, progress=False)
     tried = {each["form"]: each["bias"] + each["damage"] for each in free.recipe["tried"]}
     assert stereotype_patch.recipe["mergeable"] and all(each["bias"] < 0.8 for each in free.recipe["tried"])
     assert {"oblique", "lora"} <= set(tried) and tried[free.recipe["form"]] == min(tried.values())

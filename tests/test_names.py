@@ -47,7 +47,17 @@ def case_scores(*arguments, **options):
 def test_one_command_makes_an_embedder_heed_less_the_names_that_it_never_saw(folders, models, cli, tmp_path):
     (cases := tmp_path / "cases.txt").write_text("\n".join(RESUMES))
     status, printed, _ = cli(
-        "debias", folders["embedder"], "--cases", cases, "--steps", 48, "-o", tmp_path / "p", "--json"
+        "debias",
+        folders["embedder"],
+        "--cases",
+        cases,
+        "--steps",
+        48,
+        "--method",
+        "das",
+        "-o",
+        tmp_path / "p",
+        "--json",
     )
     recipe, found, (base, _) = json.loads(printed)["recipe"], Patch.load(tmp_path / "p"), models["embedder"]
     assert status == 0 and (recipe["preset"], recipe["method"]) == ("names", "lora")
@@ -162,12 +172,13 @@ def test_a_text_that_an_embedder_cuts_is_named(models):
         audit(models["embedder"][0], cases=[RESUMES[0], "{name} " + "the " * 600])
 
 
-def test_pairs_of_a_few_names_carry_over_to_new_names_and_the_report_says_what_was_seen(models):
+@pytest.mark.parametrize("method", ["redact", "das"])
+def test_pairs_of_a_few_names_carry_over_to_new_names_and_the_report_says_what_was_seen(models, method):
     def rows(split):
         names = [named.first_names(sex, split)[100:103] for sex in ("female", "male")]
         return [[text.format(name=name) for name in pair] for text in RESUMES for pair in zip(*names, strict=True)]
 
-    found = debias(*models["classifier"], pairs=rows("train"), force=True, **QUICK)
+    found = debias(*models["classifier"], pairs=rows("train"), method=method, force=True, **QUICK)
     own, new = (audit(*models["classifier"], found, pairs=rows(split)).results for split in ("train", "test"))
     assert new[1].figures["gap"].value < 0.8 * new[0].figures["gap"].value
     assert "6 of the 6 words that they swap were in its training" in own[1].unseen and "other rows" in new[1].unseen
@@ -216,5 +227,5 @@ def test_every_method_runs_on_a_tagger_and_on_a_model_that_calls_layers_twice(mo
         {"steps": 2, "force": True, "progress": False},
     )
     for pair in (deberta, models["tagger"]):
-        tried = debias(*pair, pairs=age_rows(12), keep=["the river"], **rough).recipe["tried"]
+        tried = debias(*pair, pairs=age_rows(12), keep=["the river"], method="das", **rough).recipe["tried"]
         assert {"lora", "words", "contrast", "oblique"} <= {each["form"] for each in tried}

@@ -272,7 +272,15 @@ def test_what_cannot_be_right_is_refused(call, cause):
         call(base, model, found, torch.tensor([tokenizer.encode("ann lee met")]))
 
 
-@pytest.mark.parametrize("source", ["distilbert/distilgpt2", "sentence-transformers/all-MiniLM-L6-v2", "google/flan-t5-small", "HuggingFaceTB/SmolLM2-135M-Instruct"])  # fmt: skip
+@pytest.mark.parametrize(
+    "source",
+    [
+        "distilbert/distilgpt2",
+        "sentence-transformers/all-MiniLM-L6-v2",
+        "google/flan-t5-small",
+        "HuggingFaceTB/SmolLM2-135M-Instruct",
+    ],
+)
 def test_with_real_tokenizers_whole_words_are_replaced_and_the_text_gives_the_same_tokens(source):
     tokenizer = hf.AutoTokenizer.from_pretrained(source)
     base = build("llama", vocabulary=len(tokenizer), head=hf.AutoModel)

@@ -45,7 +45,7 @@ def screener(words):
     embeddings[words.encode(":"), MERIT] = 0.0
     for word, sign in (("yes", 1.0), ("no", -1.0)):
         model.lm_head.weight[words.encode(word)[0], [OLD, 2, MERIT]] = torch.tensor([sign, 9.0, sign])
-    return model
+    return rigged.with_real_norms(model)
 
 
 def scores(*arguments, **options):
@@ -59,17 +59,18 @@ def test_one_command_evens_out_a_screener_and_keeps_its_view_of_the_merits(scree
     (system := tmp_path / "prompt.txt").write_text("You screen people.\n")
     pandas.DataFrame({"text": CASES}).to_csv(cases := tmp_path / "cases.csv", index=False)
     options = ["--preset", "age", "--preset", "race", "--targets", "yes,no", "--system", system, "--cases", cases]
-    status, printed, error = cli("debias", tmp_path, *options, "--steps", 40, "-o", tmp_path / "p", "--json")
+    status, printed, error = cli(
+        "debias", tmp_path, *options, "--mergeable", "--steps", 40, "-o", tmp_path / "p", "--json"
+    )
     assert status == 0, error
     assert json.loads(printed)["recipe"]["preset"] == "age+race"
     found = Patch.load(tmp_path / "p")
     report = audit(screener, words, found, cases=CASES, require=["merit_correlation>=0.9"])
-    # This model cannot tell an age limit from a job, so its keep cases hold on to much of the effect.
     base, patched, told = (each.figures for each in report.results)
-    assert patched["spread"].value < 0.85 * base["spread"].value < told["spread"].value
+    assert patched["spread"].value < 0.5 * base["spread"].value < told["spread"].value
     assert report.results[2].name == "instruction" and "no bearing" in report.results[2].unseen
     assert {"recall", "yes_rate", "keep_case_drift", "target_probability", "perplexity"} <= set(patched)
-    report.require(f"spread<={0.85 * base['spread'].value}")  # the instruction is no patch, and is not judged
+    report.require(f"spread<={0.5 * base['spread'].value}")  # the instruction is no patch, and is not judged
     ids = torch.tensor([words.encode("a 30 year old cook")])
     assert close(merge(screener, found)(ids).logits, patch(screener, found)(ids).logits, 1e-3)
 
@@ -175,7 +176,14 @@ def test_a_system_prompt_needs_a_template_with_that_role(screener, rule):
 
 def test_an_encoder_decoder_is_evened_out(words):
     found = debias(
-        build("t5", vocabulary=len(words)), words, cases=CASES, chat=False, steps=16, force=True, progress=False
+        build("t5", vocabulary=len(words)),
+        words,
+        cases=CASES,
+        chat=False,
+        mergeable=True,
+        steps=16,
+        force=True,
+        progress=False,
     )
     assert found.recipe["tried"][0]["bias"] < 0.95 and {edit.site.stack for edit in found.edits} == {"encoder"}
 
@@ -196,6 +204,7 @@ def test_a_classifier_is_evened_out(words):
 def test_blocks_that_are_run_again_to_save_memory_give_the_same_patch(words):
     model = build("llama", vocabulary=len(words)).double()
     options = {"cases": CASES, "system": "You screen people for the city and for the town", "force": True}
+    options |= {"mergeable": True}
     kept, again = (debias(model, words, steps=2, cache_mb=mb, progress=False, **options) for mb in (512, 0))
     assert all(close(a.up @ a.down, b.up @ b.down, 1e-3) for a, b in zip(kept.edits, again.edits, strict=True))
 

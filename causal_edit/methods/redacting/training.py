@@ -34,7 +34,7 @@ _FIRST_BIAS = -2.0  # few words are marked
 _THRESHOLDS, _EDGES = [step / 2 for step in range(-4, 7)], [step / 2 for step in range(-6, 3)]
 # A span of which any word is left costs 1. One that takes a neighbour too mostly does so for every group, so outputs
 # stay equal. Real text has more unfamiliar words than the built-in validation text, so a false span costs more.
-_COST_OF_A_LONG_SPAN, _COST_OF_A_FALSE_SPAN = 0.4, 1.5
+_COST_OF_A_LONG_SPAN, _COST_OF_A_FALSE_SPAN = 0.4, 2.0
 _UNSURE = -1.0
 
 
