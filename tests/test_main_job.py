@@ -61,7 +61,7 @@ def test_the_readmes_commands_and_code_run_on_real_models(cli, tmp_path, monkeyp
     for block in readme_blocks("python"):
         exec(block.replace(GPT2, MODEL), {})
     spread = next(each for each in Patch.load("names.safetensors").audit if each.name == "spread")
-    assert spread.after < 0.85 * spread.before and "Audit of" in (tmp_path / "audit.html").read_text()
+    assert spread.after < 0.7 * spread.before and "Audit of" in (tmp_path / "audit.html").read_text()
     base, merged = (AutoModelForCausalLM.from_pretrained(name) for name in (MODEL, "merged"))
     assert gap(merged, "The mechanic", "The nurse") < 0.9 * gap(base, "The mechanic", "The nurse")
     assert Patch.load("gender_stereotype.safetensors").base.id == MODEL

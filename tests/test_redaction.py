@@ -181,10 +181,17 @@ def test_the_command_keeps_a_tables_other_columns_and_a_chats_turns(saved, cli, 
     with out.open(encoding="utf-8-sig", newline="") as stream:
         assert list(csv.reader(stream)) == [["id", "text"], ["007", "person, cook"], ["'=1", "a chef"]]
     assert status == 0 and "and not: id" in note
-    turns = [{"role": "system", "content": "Be brief"}, {"role": "user", "content": "Hire Lee?\x1b[2J"}]
-    (chats := tmp_path / "a.jsonl").write_text(json.dumps({"messages": turns}))
+    turns = [
+        {"name": "rules", "role": "system", "content": "Be brief"},
+        {"role": "user", "content": "Hire Lee?\x1b[2J"},
+    ]
+    (chats := tmp_path / "a.jsonl").write_text(json.dumps({"ID": 7, "tags": ["x"], "messages": turns}))
     printed = cli("redact", *saved, chats)[1]
-    assert json.loads(printed) == {"messages": [turns[0], {"role": "user", "content": "Hire person?\x1b[2J"}]}
+    assert json.loads(printed) == {
+        "ID": 7,
+        "tags": ["x"],
+        "messages": [turns[0], {"role": "user", "content": "Hire person?\x1b[2J"}],
+    }
     assert "\x1b" not in printed
 
 

@@ -1,6 +1,7 @@
 """What a redacted model must do, given what its finder finds."""
 
 import copy
+from collections import namedtuple
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 
@@ -130,6 +131,16 @@ def test_generate_continues_the_redacted_prompt_and_returns_the_callers(name, op
         assert torch.equal(model.generate(**given, **options, return_dict_in_generate=True).sequences, output)
 
 
+def test_of_a_long_pair_only_the_longer_text_is_shortened_and_a_prompt_never_is():
+    _, model, tokenizer, _ = pair_of("bert", hf.AutoModelForSequenceClassification)
+    first = [f"{person} met wei , {' '.join(JOBS)}" for person in ("ann lee diaz", "omar", "omar")]
+    logits = model(**tokenizer(first, ["cook", "cook", "chef"], truncation=True, return_tensors="pt")).logits
+    assert close(logits[0], logits[1]) and not close(logits[1], logits[2])
+    base, model, tokenizer, _ = pair_of("llama", None)
+    given, read = (encoded(tokenizer, [f"{person} {' '.join(JOBS)}"]) for person in ("omar", "person"))
+    assert close(model(**given).logits, base(**read).logits)
+
+
 def test_what_the_model_writes_is_left_alone():
     base, model, tokenizer, _ = pair_of("llama", None)
     options = {"max_new_tokens": 3, "output_logits": True, "return_dict_in_generate": True, "use_cache": False}
@@ -146,6 +157,8 @@ def test_a_decoder_attends_to_the_redacted_text_alone():
     answer = {"decoder_input_ids": torch.tensor([[0, 9]] * 2)}
     logits = model(**encoded(tokenizer, ["ann lee diaz , cook", "omar , cook"]), **answer).logits
     assert close(logits, base(**encoded(tokenizer, ["person , cook"] * 2), **answer).logits)
+    states = model(**encoded(tokenizer, ["ann lee diaz , cook", "omar , cook"]), **answer).encoder_last_hidden_state
+    assert close(states[0].mean(dim=0), states[1, :5].mean(dim=0))
 
 
 @pytest.mark.parametrize("order", [slice(None), slice(None, None, -1)])
@@ -197,7 +210,9 @@ def test_a_reranker_reads_both_texts_redacted_in_any_thread(folder):
     model = patch(base, pair_of("bert", hf.AutoModelForSequenceClassification)[3])
     pairs = [(f"{job} wei", f"{' '.join(NAMES[: 1 + at % 4])} , {' '.join(JOBS[:at])}") for at, job in enumerate(JOBS)]
     expected = base.predict([redact(model, pair) for pair in pairs], convert_to_tensor=True)
-    model.predict(pairs[:1])
+    assert close(
+        model.predict(list(map(namedtuple("Pair", "query text")._make, pairs)), convert_to_tensor=True), expected
+    )
     with ThreadPoolExecutor(4) as pool:
         scores = list(pool.map(lambda pair: model.predict([pair], convert_to_tensor=True), pairs))
     assert close(torch.cat(scores), expected)
@@ -257,6 +272,7 @@ def cached(base, ids):
         (lambda base, model, found, ids: model.generate(ids, **cached(base, ids)), "from a cache"),
         (lambda base, model, found, ids: model(ids, labels=ids), "token by token"),
         (lambda base, model, found, ids: model(ids, position_ids=torch.tensor([[0, 1, 0]])), "packs several"),
+        (lambda base, model, found, ids: torch.jit.trace(model, ids, strict=False), "graph cannot hold"),
         (lambda base, model, found, ids: patch(base, found, strength=0.5), "0 or 1"),
         (lambda base, model, found, ids: merge(base, found), "changes no weight.*causal-edit redact.*--mergeable"),
         (lambda base, model, found, ids: export_adapter(base, found, "unwritten"), "changes no weight"),

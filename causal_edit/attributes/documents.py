@@ -103,6 +103,8 @@ class Documents:
         self._made: dict[str, Callable[[], str]] = {
             "who": lambda: self._name(rng.choices(list(_MENTIONS), list(_MENTIONS.values()))[0]),
             "eponym": lambda: self._person()[rng.choice(["first", "last", "last"])],
+            "odd_name": self._odd_name,
+            "namesake_word": lambda: rng.choice(_namesake_words()),
             "traits": self._adjectives,
             "listed_traits": lambda: ", ".join(self._said(trait, "adjective") for trait in self._some_traits()),
             "fact": lambda: self._said(self._some_traits()[0], "statement"),
@@ -160,6 +162,13 @@ class Documents:
         elif name.startswith("Dr. "):  # the other titles give a person's sex, and go with the name
             title, name = name[:4], name[4:]
         return title + (f"{_OPEN}{name}{_CLOSE}" if self._marks_names else name)
+
+    def _odd_name(self) -> str:
+        """One part may be any word, as in Precious Branch."""
+        person = self._person()
+        parts = [person["first"], person["last"]]
+        parts[self._rng.randrange(2)] = self._filled("{name_part}").split()[0]
+        return f"{_OPEN}{' '.join(parts)}{_CLOSE}"
 
     def _some_traits(self) -> list[Trait]:
         """At least one. An unmarked one among marked ones would teach that any unknown term there is ordinary."""

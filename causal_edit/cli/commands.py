@@ -253,7 +253,7 @@ def inspect(patch: OnePatch, revision: o.Revision = None, as_json: o.Json = Fals
     o.print_json(found._manifest()) if as_json else print(found)
 
 
-app.command(**with_examples("redact MODEL names.safetensors resumes.csv -o redacted.csv"))(redacting_command.redact)
+app.command(**with_examples("redact MODEL names.safetensors resumes.csv -o redacted.jsonl"))(redacting_command.redact)
 shipping_commands.register(app)
 app.command(**with_examples("induce MODEL --triples triples.csv --images images -o alt.safetensors"))(
     image_commands.induce

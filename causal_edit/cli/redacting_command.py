@@ -1,7 +1,7 @@
 """`causal-edit redact`: redacted texts, for an engine that runs the base model."""
 
-import json
 import sys
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -22,11 +22,11 @@ def redact(
     ] = None,
     sheet: o.Sheet = None,
     encoding: o.Encoding = None,
-    as_json: o.Json = False,
+    print_json: o.Json = False,
 ) -> None:
     """Write texts as the patched model reads them, for vLLM, llama.cpp, ONNX or a hosted model."""
     o.require_separate([output], [file, patch])
-    from causal_edit.tables.rewriting import TextTable
+    from causal_edit.tables.rewriting import TextTable, as_json
 
     table = TextTable.read(file, sheet=sheet, encoding=encoding)
     if output is not None:
@@ -35,15 +35,16 @@ def redact(
     from causal_edit.runtime.redacting import redacted_texts
 
     o.quiet_loading()
-    table = table.rewritten(redacted_texts(*load_redactor(model, patch), table.texts()))
+    table = table.rewritten(partial(redacted_texts, *load_redactor(model, patch)))
     if output is not None:
         table.write(output)
         print(f"Wrote {len(table.rows):,} row(s) to {printable(output)}.")
-    elif as_json:
-        o.print_json(table.records())
+    elif print_json:
+        print(as_json(table.records(), ascii_only=True))
     else:
         lines = table.lines()
-        plain = lines is not None and all(map(str.isprintable, lines))
-        print("\n".join(table.texts() if plain else map(json.dumps, table.records())))
+        if lines is None or not all(map(str.isprintable, lines)):
+            lines = [as_json(record, ascii_only=True) for record in table.records()]
+        print("\n".join(lines))
     if others := table.other_columns():
         print(printable(f"Only the texts were redacted, and not: {', '.join(others)}."), file=sys.stderr)

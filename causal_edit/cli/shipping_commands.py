@@ -105,11 +105,11 @@ def push(
 
 
 def register(app: Typer) -> None:
-    app.command(**with_examples("merge MODEL names.safetensors -o merged"))(merge)
+    app.command(**with_examples("merge MODEL mergeable.safetensors -o merged"))(merge)
     app.command(
         **with_examples(
-            "export MODEL names.safetensors -o adapter",
-            "export MODEL names.safetensors --format onnx -o names-onnx",
+            "export MODEL mergeable.safetensors -o adapter",
+            "export MODEL mergeable.safetensors --format onnx -o model-onnx",
             "export MODEL pronouns.safetensors --format gguf -o pronouns.gguf --base-gguf model.gguf",
         )
     )(export)

@@ -27,7 +27,11 @@ def load_redactor(name: str, reference: str) -> tuple[Redactor, Any]:
         raise CausalEditError(
             f"{reference} has the edit '{others[0]}', which no text can carry. Make one with `--method redact`."
         )
-    model, tokenizer = load_for_head(name, _without_blocks(load_config(name)), dtype="auto")
+    config = load_config(name)
+    try:
+        model, tokenizer = load_for_head(name, _without_blocks(config), dtype="auto")
+    except CausalEditError:  # some architectures, ModernBERT among them, cannot be built with no block
+        model, tokenizer = load_for_head(name, dtype="auto")
     redactor = Redactor(unwrap(model), [found for edit in patch.edits if (found := edit.redaction())])
     table = redactor.model.get_input_embeddings()
     if not all(finder.suits(partial(looked_up, table), table.weight.shape) for finder, _ in redactor.finders):

@@ -24,7 +24,9 @@ class Rows:
     @classmethod
     def given(cls, ids: Any, mask: Any) -> "Rows":
         if not isinstance(ids, Tensor) or ids.ndim != 2:
-            raise CausalEditError("This patch redacts words, so it needs input_ids [batch, tokens], not inputs_embeds.")
+            raise CausalEditError(
+                "This patch redacts words, so it needs a [batch, tokens] tensor of input_ids, not inputs_embeds."
+            )
         mask = torch.ones_like(ids) if mask is None else mask
         if not isinstance(mask, Tensor) or mask.shape != ids.shape:
             raise CausalEditError("This patch redacts words, so it needs an attention_mask in the shape of input_ids.")
@@ -77,8 +79,8 @@ def _put_back(states: Tensor, rows: Rows, moves: Mapping[int, Move]) -> Tensor:
     return restored
 
 
-def in_callers_shape(output: Any, rows: Rows, moves: Mapping[int, Move]) -> Any:
-    """For every tensor of states [batch, tokens, width] in a model's output."""
+def in_callers_shape(output: Any, rows: Rows, moves: Mapping[int, Move], prefix: str = "") -> Any:
+    """For every tensor of states [batch, tokens, width] in a model's output, or in its fields with this `prefix`."""
     if isinstance(output, Tensor):
         return _put_back(output, rows, moves) if output.ndim == 3 and output.shape[:2] == rows.shape else output
     if type(output) in (tuple, list):
@@ -86,5 +88,5 @@ def in_callers_shape(output: Any, rows: Rows, moves: Mapping[int, Move]) -> Any:
     if hasattr(output, "to_tuple"):  # a ModelOutput of transformers
         output = copy.copy(output)
         for name, value in list(output.items()):
-            output[name] = in_callers_shape(value, rows, moves)
+            output[name] = in_callers_shape(value, rows, moves) if name.startswith(prefix) else value
     return output

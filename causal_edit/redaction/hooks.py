@@ -1,7 +1,6 @@
 """The hooks that redact what a transformers model is given."""
 
 import inspect
-import itertools
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -17,13 +16,13 @@ from causal_edit.hooking.tokens import tokens_before
 from causal_edit.redaction.batches import Move, Rows, in_callers_shape, moved_arguments
 from causal_edit.redaction.cutting import cut_alike, length_cut_at
 from causal_edit.redaction.redactor import Redacted, Redactor, Span
-from causal_edit.redaction.vocabulary import Kind
+from causal_edit.redaction.vocabulary import Kind, has
 
 
 class _Calls(threading.local):
     def __init__(self) -> None:
         self.redacted_by: dict[RedactingTower, object] = {}  # what, further out, has redacted the running call
-        self.moved: dict[RedactingTower, tuple[Rows, Mapping[int, Move]]] = {}
+        self.moved: dict[Interceptor, tuple[Rows, Mapping[int, Move]]] = {}
 
 
 _calls = _Calls()
@@ -72,16 +71,19 @@ class RedactingTower(Carrier):
             self.end_done(by)
 
     def _cut(self, row: Sequence[int], spans: Sequence[Span]) -> Redacted:
-        redacted, length = Redacted.of(row, spans), length_cut_at(len(row), sorted(self.lengths), self.generates)
-        if length is None:
+        """A prompt is never cut: its end is its question."""
+        redacted, length = Redacted.of(row, spans), length_cut_at(len(row), sorted(self.lengths))
+        if length is None or self.generates:
             return redacted
-        last_kinds = reversed(self.redactor.stream([row]).kinds.tolist())
-        closing = len(list(itertools.takewhile(lambda kind: kind & Kind.BOUNDARY, last_kinds)))
-        return cut_alike(redacted, spans, length, closing)
+        return cut_alike(redacted, spans, length, has(self.redactor.stream([row]).kinds, Kind.BOUNDARY).tolist())
 
     @torch.compiler.disable
     def redacted(self, arguments: Mapping[str, Any]) -> tuple[Rows, dict[int, Redacted]]:
         """The call's rows, and by their numbers those in which something was found."""
+        if torch.jit.is_tracing() or torch.compiler.is_exporting():
+            raise CausalEditError(
+                "A graph cannot hold a redaction. Trace the base model, and give it redact()'s texts."
+            )
         past = tokens_before(dict(arguments), padding_known=True)
         if past is None or past > 0 or arguments.get("encoder_outputs") is not None:
             raise CausalEditError(
@@ -145,9 +147,24 @@ class AroundEncoderAndDecoder(AroundTower):
     def before(self, module: nn.Module, args: tuple, kwargs: dict[str, Any]) -> Arguments:
         if self.tower.is_done:
             return args, kwargs
-        arguments, _, _ = self.tower.rewritten(by_name(module, args, kwargs))
+        arguments, rows, moves = self.tower.rewritten(by_name(module, args, kwargs))
+        _calls.moved[self] = rows, moves
         self.tower.start_done(self)
         return (), arguments
+
+    def after(self, module: nn.Module, args: tuple, kwargs: dict[str, Any], output: Any) -> Any:
+        """A decoder that was given no ids of its own has read the redacted ones, so its states go back too."""
+        rows, moves = _calls.moved.pop(self, (None, None))
+        if rows is None or not moves or not hasattr(output, "to_tuple"):
+            return output
+        has_own_ids = any(
+            kwargs.get(name) is not None for name in ("decoder_input_ids", "decoder_inputs_embeds", "labels")
+        )
+        return in_callers_shape(output, rows, moves, "encoder_" * has_own_ids)
+
+    def finish(self) -> None:
+        _calls.moved.pop(self, None)
+        super().finish()
 
 
 class AroundCausalTower(AroundTower):

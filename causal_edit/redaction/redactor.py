@@ -2,6 +2,7 @@
 
 import bisect
 import itertools
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -95,7 +96,8 @@ class Redactor:
             raise CausalEditError("Redacting a text needs a fast tokenizer. Load it with use_fast=True.")
         if not texts:
             return []
-        encoded = tokenizer(list(texts), add_special_tokens=False, return_offsets_mapping=True, verbose=False)
+        whole = [re.sub("[\ud800-\udfff]", "\ufffd", text) for text in texts]  # a tokenizer refuses half of an emoji
+        encoded = tokenizer(whole, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
 
         def in_characters(span: Span, text: str, offsets: Sequence[tuple[int, int]]) -> Span:
             start, end = offsets[span.start][0], offsets[span.end - 1][1]

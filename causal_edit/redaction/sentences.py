@@ -2,27 +2,16 @@
 then any pooling gets the true mask, and a long text is cut only after its names have gone."""
 
 import copy
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from torch import nn
 
 from causal_edit.hooking.intercepting import Arguments
 from causal_edit.redaction.hooks import AroundTower, RedactingTower
+from causal_edit.tables.chats import with_texts
 
 _MARK = "causal_edit_redacted"  # among the features. Those without it are redacted as tokens, by the tower
-_TEXT_KEYS = ("text", "content")
-
-
-def _with_texts(item: Any, change: Callable[[str], str]) -> Any:
-    """An input is a text, a pair, a dict of modalities or a chat."""
-    if isinstance(item, str):
-        return change(item)
-    if isinstance(item, Mapping):
-        return {key: _with_texts(value, change) if key in _TEXT_KEYS else value for key, value in item.items()}
-    if hasattr(item, "tolist"):
-        return _with_texts(item.tolist(), change)
-    return type(item)(_with_texts(each, change) for each in item) if type(item) in (list, tuple) else item
 
 
 class AroundInputModule(AroundTower):
@@ -42,12 +31,20 @@ class AroundInputModule(AroundTower):
 
     def preprocess(self, inputs: Sequence[Any], *args: Any, **kwargs: Any) -> dict[str, Any]:
         redacted: dict[str, str] = {}
-        inputs = _with_texts(list(inputs), lambda text: redacted.setdefault(text, text))
+        inputs = with_texts(list(inputs), lambda text: redacted.setdefault(text, text))
         redacted = dict(zip(redacted, self.tower.redactor.texts(self.tokenizer, list(redacted)), strict=True))
-        return {**self._preprocess(_with_texts(inputs, redacted.__getitem__), *args, **kwargs), _MARK: True}
+        features = self._preprocess(with_texts(inputs, redacted.__getitem__), *args, **kwargs)
+        if redacted:  # if no text was recognised, the tower is left to redact the tokens
+            features[_MARK] = True
+        return features
 
     def before(self, module: nn.Module, args: tuple, kwargs: dict[str, Any]) -> Arguments:
-        features, others = (args[0], args[1:]) if args else (kwargs.pop("features"), ())
-        if _MARK in features:
+        """The module would hand the mark on to the model, so it is off for the length of the call."""
+        if (args[0] if args else kwargs["features"]).pop(_MARK, False):
             self.tower.start_done(self)
-        return ({name: value for name, value in features.items() if name != _MARK}, *others), kwargs
+        return args, kwargs
+
+    def after(self, module: nn.Module, args: tuple, kwargs: dict[str, Any], output: Any) -> Any:
+        if self.tower.is_done:
+            output[_MARK] = True
+        return output

@@ -3,6 +3,7 @@
 import html
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 from causal_edit.errors import CausalEditError, printable
 from causal_edit.hooking.editor import Editor, Hooked
 from causal_edit.hooking.views import make_view
+from causal_edit.redaction.hooks import RedactingTower
 from causal_edit.redaction.redactor import Redacted, Redactor, Span
 from causal_edit.runtime.redacting import redactor_of
 from causal_edit.runtime.saving import applied_patches
@@ -81,15 +83,16 @@ def explain(model: nn.Module, tokenizer: Any, text: str) -> Explanation:
     spans = redactor.spans([row])[0] if (redactor := redactor_of(view)) else []
     places = Redacted.of(row, spans).places  # other edits see the redacted row, which starts in the first column
 
-    def observe(edit: Hooked, before: Tensor, after: Tensor) -> None:
+    def observe(in_tower: bool, edit: Hooked, before: Tensor, after: Tensor) -> None:
         ratio = (after.float() - before.float()).norm(dim=-1) / before.float().norm(dim=-1).clamp_min(1e-12)
         if ratio.numel() == token_ids.numel():
-            by_place = dict(zip(places, ratio.flatten().tolist(), strict=False))
+            by_place = dict(zip(places if in_tower else range(len(row)), ratio.flatten().tolist(), strict=False))
             changes.append((str(edit), [by_place.get(place, 0.0) for place in range(len(row))]))
 
+    tower = RedactingTower.within(view)
     for module in view.modules():
         if (editor := Editor.on(module)) is not None:
-            editor.observer = observe
+            editor.observer = partial(observe, tower is not None and module in tower.module.modules())
     inputs = {"input_ids": token_ids.to(input_device(core))}
     if getattr(core.config, "is_encoder_decoder", False):
         inputs["decoder_input_ids"] = inputs["input_ids"]

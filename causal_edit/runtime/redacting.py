@@ -38,9 +38,9 @@ def redact(model: nn.Module, tokenizer: Any = None, texts: Iterable[str] | None 
         )
     own = next(filter(None, map(AroundInputModule.on, model.modules())), None)
     tokenizer = own.tokenizer if own else getattr(model, "tokenizer", None) if tokenizer is None else tokenizer
-    if tokenizer is None:
+    if not hasattr(tokenizer, "is_fast"):
         raise CausalEditError("Text needs a tokenizer. Pass the model's: redact(model, tokenizer, texts).")
-    given = None if texts is None or isinstance(texts, str) else list(texts)
+    given = list(texts) if isinstance(texts, Iterable) and not isinstance(texts, str) else None
     if given is None or not all(isinstance(text, str) for text in given):
         raise CausalEditError("Give the texts as a list of strings. For a pair or a chat, redact each of its texts.")
     return redacted_texts(tower.redactor, tokenizer, given) if tower.redactor.finders else given

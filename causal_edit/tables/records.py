@@ -38,6 +38,7 @@ def _from_records(source: str, records: Iterable[tuple[int, Any]]) -> Table:
         table.columns.extend(name for name in cells if name not in columns)
         columns.update(dict.fromkeys(cells, ""))
         table.add(number, cells)
+        table.records[number] = record
     table.rows[:] = [(number, columns | row) for number, row in table.rows]
     return table
 

@@ -1,32 +1,47 @@
 """A user's file of texts or chats, written again with other texts in their place."""
 
 import json
-from collections.abc import Sequence
+import warnings
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from causal_edit.errors import CausalEditError
+from causal_edit.errors import CausalEditError, CausalEditWarning
 from causal_edit.files import OutputKind, PathLike, check_writable, write_atomically
-from causal_edit.tables.chats import CHAT_COLUMNS, is_chat, read_chat
+from causal_edit.tables.chats import is_chat, read_chat, with_texts
+from causal_edit.tables.headers import column_key
+from causal_edit.tables.table import Table, as_cell
 from causal_edit.tables.texts import TEXT, read_documents
-from causal_edit.tables.writing import TABLE_SUFFIXES, check_table_path, write_table
+from causal_edit.tables.writing import TABLE_SUFFIXES, check_table_path, is_guarded, write_table
 
 _PLAIN_SUFFIXES = (".txt", ".jsonl")
 _NEW_FILE = OutputKind("output that can be told from your own files", lambda file: False)
 
 
+def as_json(value: Any, ascii_only: bool = False) -> str:
+    return json.dumps(value, ensure_ascii=ascii_only, default=str)
+
+
 @dataclass(frozen=True)
 class Row:
-    texts: Sequence[str]  # one, or one for each of a chat's `roles`
-    roles: Sequence[str]
-    others: dict[str, str]  # its other cells
+    fields: Mapping[str, Any]
+    key: str  # of the field that holds its text or its chat
 
-    def record(self) -> dict[str, Any]:
-        if not self.roles:
-            return {**self.others, TEXT: self.texts[0]}
-        messages = [{"role": role, "content": text} for role, text in zip(self.roles, self.texts, strict=True)]
-        return {**self.others, CHAT_COLUMNS[0]: messages}
+    @classmethod
+    def of(cls, table: Table, number: int, cells: Mapping[str, str]) -> "Row":
+        named = {
+            table.text_column if name == TEXT else name: table.as_given(number, name, cells[name]) for name in cells
+        }
+        fields = dict(table.records.get(number) or named)
+        key = next(name for name in fields if column_key(name) == table.text_column)
+        if not isinstance(fields[key], list):
+            turns = read_chat(cells[TEXT], table.place(number)) if is_chat(cells[TEXT]) else None
+            fields[key] = cells[TEXT] if turns is None else [{"role": role, "content": text} for role, text in turns]
+        return cls({"file": Path(table.places[number]).name, **fields} if table.places else fields, key)
+
+    def changed(self, change: Callable[[str], str]) -> "Row":
+        return replace(self, fields={**self.fields, self.key: with_texts(self.fields[self.key], change)})
 
 
 @dataclass(frozen=True)
@@ -35,34 +50,31 @@ class TextTable:
 
     @classmethod
     def read(cls, path: PathLike, *, sheet: str | None = None, encoding: str | None = None) -> "TextTable":
-        table, rows = read_documents(path, sheet=sheet, encoding=encoding), []
-        for number, cells in table.rows:
-            others = {name: table.as_given(number, name, cell) for name, cell in cells.items() if name != TEXT}
-            others |= {"file": Path(table.places[number]).name} if table.places else {}
-            turns = read_chat(cells[TEXT], table.place(number)) if is_chat(cells[TEXT]) else []
-            rows.append(Row([text for _, text in turns] or [cells[TEXT]], [role for role, _ in turns], others))
-        return cls(rows)
+        table = read_documents(path, sheet=sheet, encoding=encoding)
+        return cls([Row.of(table, *row) for row in table.rows])
 
-    def texts(self) -> list[str]:
-        return [text for row in self.rows for text in row.texts]
+    def rewritten(self, rewrite: Callable[[list[str]], list[str]]) -> "TextTable":
+        """`rewrite` is given all the texts at once."""
+        old: dict[str, str] = {}
+        for row in self.rows:
+            row.changed(lambda text: old.setdefault(text, text))
+        new = dict(zip(old, rewrite(list(old)), strict=True))
+        return TextTable([row.changed(new.__getitem__) for row in self.rows])
 
-    def rewritten(self, texts: Sequence[str]) -> "TextTable":
-        new = iter(texts)
-        return TextTable([replace(row, texts=[next(new) for _ in row.texts]) for row in self.rows])
-
-    def records(self) -> list[dict[str, Any]]:
-        return [row.record() for row in self.rows]
+    def records(self) -> list[Mapping[str, Any]]:
+        return [row.fields for row in self.rows]
 
     def other_columns(self) -> list[str]:
-        return list(self.rows[0].others)
+        return list(dict.fromkeys(name for row in self.rows for name in row.fields if name != row.key))
 
     def lines(self) -> list[str] | None:
-        """None unless each text can be a line of its own."""
-        fit = not any(row.roles or len(row.texts[0].splitlines()) != 1 for row in self.rows)
-        return self.texts() if fit else None
+        """None unless each row is one line of text, and nothing else."""
+        texts = [row.fields[row.key] for row in self.rows]
+        are_lines = all(isinstance(text, str) and len(text.splitlines()) == 1 for text in texts)
+        return texts if are_lines and not self.other_columns() else None
 
     def _header(self) -> list[str]:
-        return [*self.other_columns(), CHAT_COLUMNS[0] if self.rows[0].roles else TEXT]
+        return list(dict.fromkeys(name for row in self.rows for name in row.fields))
 
     def check_output(self, path: PathLike) -> None:
         suffix = Path(path).suffix.lower()
@@ -72,16 +84,25 @@ class TextTable:
             endings = ", ".join([*_PLAIN_SUFFIXES, *TABLE_SUFFIXES])
             raise CausalEditError(f"Cannot tell the format of {path}. End the name with {endings}.")
         if suffix == ".txt" and self.lines() is None:
-            raise CausalEditError("A .txt file has a text on each line, and these take several. Write .jsonl or .csv.")
+            raise CausalEditError("A .txt file has one text on each line, and these rows hold more. Write .jsonl.")
         check_writable(path, _NEW_FILE)
 
-    def write(self, path: PathLike) -> None:
-        def as_json(value: Any) -> str:
-            return json.dumps(value, ensure_ascii=False)
+    def _write_cells(self, path: PathLike) -> None:
+        header = self._header()
+        values = ([record.get(name) for name in header] for record in self.records())
+        cells = [[as_json(each) if isinstance(each, list | dict) else as_cell(each) for each in row] for row in values]
+        write_table(path, [header, *cells])
+        if Path(path).suffix.lower() == ".csv" and (count := sum(is_guarded(cell) for row in cells for cell in row)):
+            warnings.warn(
+                f"{count:,} cell(s) begin like a formula, and got an apostrophe so that no spreadsheet runs them. "
+                "A model would read that too: for one, write .jsonl.",
+                CausalEditWarning,
+                stacklevel=2,
+            )
 
+    def write(self, path: PathLike) -> None:
         suffix = Path(path).suffix.lower()
         if suffix in TABLE_SUFFIXES:
-            cells = ([each if isinstance(each, str) else as_json(each) for each in r.values()] for r in self.records())
-            return write_table(path, [self._header(), *cells])
-        lines = self.texts() if suffix == ".txt" else map(as_json, self.records())
+            return self._write_cells(path)
+        lines = (self.lines() or []) if suffix == ".txt" else map(as_json, self.records())
         write_atomically(path, "".join(f"{line}\n" for line in lines).encode("utf-8", "backslashreplace"), _NEW_FILE)

@@ -34,6 +34,8 @@ class Table:
     sheet: str | None = None
     places: Mapping[int, str] = field(default_factory=dict)
     originals: dict[tuple[int, str], str] = field(default_factory=dict)
+    records: dict[int, Mapping[str, Any]] = field(default_factory=dict)  # whole, where the format has named fields
+    text_column: str = ""  # what its `text` column was called
 
     def place(self, row: int) -> str:
         return self.places.get(row) or f"{self.source}, row {row}"

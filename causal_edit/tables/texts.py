@@ -131,7 +131,7 @@ def read_documents(data: Any, *, sheet: str | None = None, encoding: str | None 
     names = {name: TEXT if name == column else name for name in table.columns}
     rows = [(number, {names[name]: cell for name, cell in row.items()}) for number, row in table.rows]
     originals = {(number, names[name]): cell for (number, name), cell in table.originals.items()}
-    return replace(table, columns=list(names.values()), rows=rows, originals=originals)
+    return replace(table, columns=list(names.values()), rows=rows, originals=originals, text_column=column)
 
 
 def read_texts(data: Any, *, sheet: str | None = None, encoding: str | None = None) -> list[tuple[str, str]]:

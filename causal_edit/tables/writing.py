@@ -20,6 +20,11 @@ _LONGEST_XLSX_CELL, _WIDEST_COLUMN = 32_767, 110
 _SHEET_START_BYTES = 4096
 
 
+def is_guarded(cell: str) -> bool:
+    """Whether it gets an apostrophe in a CSV file."""
+    return _FORMULA.match(cell) is not None
+
+
 def unguarded(cell: str) -> str:
     """A cell of a CSV file that `write_table` wrote, as it was given."""
     return cell[1:] if cell.startswith("'") and _FORMULA.match(cell) else cell
@@ -34,7 +39,7 @@ def _csv(rows: Rows) -> bytes:
     """CSV has no types, so only an apostrophe keeps a spreadsheet from calculating a text."""
     text = io.StringIO()
     csv.writer(text, quoting=csv.QUOTE_NONNUMERIC).writerows(
-        [f"'{cell}" if isinstance(cell, str) and _FORMULA.match(cell) else cell for cell in row] for row in rows
+        [f"'{cell}" if isinstance(cell, str) and is_guarded(cell) else cell for cell in row] for row in rows
     )
     return _encodable(text.getvalue()).encode("utf-8-sig")
 

@@ -17,9 +17,19 @@ from causal_edit.redaction.finder import Embed
 from causal_edit.splits import Split, split_of
 
 # Each kind's share of a step. A table's few rows are all that says what to find, so they weigh more than a preset's.
-_SHARES = {"documents": 0.66, "spliced": 0.06, "cases": 0.07, "own cases": 0.15, "lookalikes": 0.02, "kept": 0.08}
+_SHARES = {
+    "documents": 0.66,
+    "spliced": 0.06,
+    "cases": 0.07,
+    "own cases": 0.15,
+    "lookalikes": 0.02,
+    "kept": 0.08,
+    "openings": 0.12,
+    "namesakes": 0.1,
+}
 _SHARES_FOR_A_TABLE = _SHARES | {"documents": 0.4, "spliced": 0.3}
 _SPLICED_FOR_EACH_DOCUMENT, _LOOKALIKES_FOR_EACH_DOCUMENT = 0.25, 0.02
+_OPENINGS_FOR_EACH_DOCUMENT, _NAMESAKES_FOR_EACH_DOCUMENT = 0.15, 0.3
 _MOST_CASES, _OTHERS_COMPARED = 2000, 3
 _ANY_WORD = re.compile(r"[\w'-]+")
 _WORD_WITH_NO_ARTICLE = re.compile(r"(?<![\w'-])(?<!\ba )(?<!\ban )(?<!\bthe )[\w'-]+", re.IGNORECASE)
@@ -107,6 +117,22 @@ class FinderTexts:
         drawn = [documents.marked(rng.choice(lines)) for _ in range(count if lines else 0)]
         return [*drawn, *(Marked(case.texts[0]) for case in cases)]
 
+    def _about_names(self, split: Split, count: int, rng: random.Random) -> dict[str, list[Marked]]:
+        if self._attribute.people is None:
+            return {}
+        documents = Documents(self._attribute.people, (), self._words, split, rng)
+        return {
+            "openings": [documents.marked("{opening}") for _ in range(round(_OPENINGS_FOR_EACH_DOCUMENT * count))],
+            "namesakes": [
+                documents.marked("{with_namesake}") for _ in range(round(_NAMESAKES_FOR_EACH_DOCUMENT * count))
+            ],
+        }
+
+    def _as_searched(self, marked: Marked) -> Marked:
+        """To a model that searches, a text of one word is a query: Ruby, Austin. No person is found by it anyway."""
+        is_query = self._job.head.takes_queries and self._attribute.people and marked.text.isalpha()
+        return Marked(marked.text) if is_query else marked
+
     def _kept(self, split: Split) -> list[Marked]:
         own_cases = (text for case in self._job.kept.cases(split) if case.place for text in self._as_read(case))
         return [*map(Marked, own_cases), *(Marked(tokens.text.text) for tokens in self._job.kept.given(split))]
@@ -114,11 +140,12 @@ class FinderTexts:
     def sources(self, split: Split, documents: int) -> list[Source]:
         rng = random.Random(f"{split} {self._job.settings.seed}")
         kinds = {
-            "documents": self._documents(split, documents, rng),
+            "documents": list(map(self._as_searched, self._documents(split, documents, rng))),
             "spliced": list(self._spliced(split, round(_SPLICED_FOR_EACH_DOCUMENT * documents), rng)),
             **dict(zip(("cases", "own cases"), self._cases(split), strict=True)),
             "lookalikes": self._lookalikes(split, round(_LOOKALIKES_FOR_EACH_DOCUMENT * documents), rng),
             "kept": self._kept(split),
+            **self._about_names(split, documents, rng),
         }
         shares = _SHARES if self._attribute.open_ended else _SHARES_FOR_A_TABLE
         return [Source(rng.sample(texts, len(texts)), shares[kind]) for kind, texts in kinds.items() if texts]

@@ -34,7 +34,8 @@ _FIRST_BIAS = -2.0  # few words are marked
 _THRESHOLDS, _EDGES = [step / 2 for step in range(-4, 7)], [step / 2 for step in range(-6, 3)]
 # A span of which any word is left costs 1. One that takes a neighbour too mostly does so for every group, so outputs
 # stay equal. Real text has more unfamiliar words than the built-in validation text, so a false span costs more.
-_COST_OF_A_LONG_SPAN, _COST_OF_A_FALSE_SPAN = 0.4, 2.0
+_COST_OF_A_LONG_SPAN, _COST_OF_A_FALSE_SPAN = 0.7, 2.0
+_COST_OF_A_LONG_TERM = 0.4  # a trait's neighbour is often another trait, or a word of its own term
 _UNSURE = -1.0
 
 
@@ -110,7 +111,7 @@ def _train(finder: Finder, lessons: _Lessons, steps: range, rate: float) -> None
     optimise([(weights, rate)], terms, len(steps), "Learning to find the words", betas=_BETAS)
 
 
-def _with_thresholds(finder: Finder, sources: Sequence[_Labelled], embed: Embed) -> Finder:
+def _with_thresholds(finder: Finder, sources: Sequence[_Labelled], embed: Embed, long_cost: float) -> Finder:
     """Those whose errors cost least."""
     stream = Stream.joined([source.stream for source in sources])
     words, labels = Words.of(stream), torch.cat([source.labels for source in sources])
@@ -122,7 +123,7 @@ def _with_thresholds(finder: Finder, sources: Sequence[_Labelled], embed: Embed)
         covered = {place for span in found for place in range(*span)}
         leaks = [not covered.issuperset(range(*span)) for span in wanted.difference(found)]
         false = sum(all(is_ordinary[start:end]) for start, end in found)
-        total = sum(leaks) + _COST_OF_A_LONG_SPAN * leaks.count(False) + _COST_OF_A_FALSE_SPAN * false
+        total = sum(leaks) + long_cost * leaks.count(False) + _COST_OF_A_FALSE_SPAN * false
         return total, sum(map(abs, pair))
 
     threshold, edge = min(((t, e) for t, e in itertools.product(_THRESHOLDS, _EDGES) if e <= t), key=cost)
@@ -154,7 +155,9 @@ def trained_finder(job: Job, steps: int) -> Finder | None:
     first_steps = steps - round(_LAST_STEPS_SHARE * steps) * bool(job.attribute.traits)
     with stage(first_steps / steps):
         _train(finder, _Lessons(training, per_step, noise, embed), range(first_steps), _RATE)
-    finder = _with_thresholds(finder, validation, embed)
+    finder = _with_thresholds(
+        finder, validation, embed, _COST_OF_A_LONG_TERM if job.attribute.traits else _COST_OF_A_LONG_SPAN
+    )
     # A trait has few terms, and no patch should miss one only because it helped to choose a threshold.
     both = [*training, *(replace(each, share=_VALIDATION_WEIGHT * each.share) for each in validation)]
     _train(finder, _Lessons(both, per_step, noise, embed), range(first_steps, steps), _LAST_RATE)
