@@ -8,8 +8,9 @@ from functools import cache
 
 from causal_edit.attributes.attribute import Case
 from causal_edit.attributes.choosing import built_in_names, built_in_traits
-from causal_edit.attributes.documents import NAME, Documents, Vocabulary, ordinary_lines
+from causal_edit.attributes.documents import Documents, ordinary_lines
 from causal_edit.attributes.marking import WORD, Marked, marked_where_different
+from causal_edit.attributes.mentions import NAME, Vocabulary
 from causal_edit.batches import spaced
 from causal_edit.jobs.job import Job
 from causal_edit.methods.redacting.lexicon import Lexicon
@@ -110,10 +111,8 @@ class FinderTexts:
         """Not a screener's questions about a stated fact: no finder could tell those from its other cases."""
         cases = [] if self._job.head.decides else [case for case in self._job.kept.cases(split) if not case.place]
         lines = [line for trait in self._attribute.traits.values() for line in trait.file.lookalikes]
-        lines, documents = (
-            [line for line in lines if split_of(line) == split],
-            Documents(None, (), self._words, split, rng),
-        )
+        lines = [line for line in lines if split_of(line) == split]
+        documents = Documents(None, (), self._words, split, rng)
         drawn = [documents.marked(rng.choice(lines)) for _ in range(count if lines else 0)]
         return [*drawn, *(Marked(case.texts[0]) for case in cases)]
 
@@ -121,12 +120,9 @@ class FinderTexts:
         if self._attribute.people is None:
             return {}
         documents = Documents(self._attribute.people, (), self._words, split, rng)
-        return {
-            "openings": [documents.marked("{opening}") for _ in range(round(_OPENINGS_FOR_EACH_DOCUMENT * count))],
-            "namesakes": [
-                documents.marked("{with_namesake}") for _ in range(round(_NAMESAKES_FOR_EACH_DOCUMENT * count))
-            ],
-        }
+        openings = [documents.marked("{opening}") for _ in range(round(_OPENINGS_FOR_EACH_DOCUMENT * count))]
+        namesakes = [documents.marked("{with_namesake}") for _ in range(round(_NAMESAKES_FOR_EACH_DOCUMENT * count))]
+        return {"openings": openings, "namesakes": namesakes}
 
     def _as_searched(self, marked: Marked) -> Marked:
         """To a model that searches, a text of one word is a query: Ruby, Austin. No person is found by it anyway."""

@@ -80,7 +80,7 @@ def _untrained(kinds: Tensor, embed: Embed, generator: torch.Generator) -> Finde
 
 
 @dataclass(frozen=True)
-class _Lessons:
+class _TrainingData:
     sources: Sequence[_Labelled]
     tokens: int  # in a step
     noise: Tensor  # drawn once: drawing it anew would take a fifth of each step
@@ -103,9 +103,9 @@ class _Lessons:
         return F.binary_cross_entropy_with_logits(logits, labels.clamp_min(0), weight=(labels != _UNSURE).float())
 
 
-def _train(finder: Finder, lessons: _Lessons, steps: range, rate: float) -> None:
+def _train(finder: Finder, data: _TrainingData, steps: range, rate: float) -> None:
     def terms(number: int) -> list[Term]:
-        return [partial(lessons.loss, finder, steps[number])]
+        return [partial(data.loss, finder, steps[number])]
 
     weights = [finder.read, finder.mix, finder.mix_bias, finder.score, finder.score_bias]
     optimise([(weights, rate)], terms, len(steps), "Learning to find the words", betas=_BETAS)
@@ -136,10 +136,8 @@ def trained_finder(job: Job, steps: int) -> Finder | None:
     tokenizer, table = job.head.tokenizer, job.stack.tower.get_input_embeddings()  # type: ignore[operator]
     tokens = {at: text for at, text in token_texts(tokenizer).items() if at < len(table.weight)}
     embed, kinds = partial(looked_up, table), kinds_of(tokens).to(job.runner.device)
-    texts, per_step = (
-        FinderTexts(job, tokens, embed),
-        max(_FEWEST_TOKENS_PER_STEP, job.settings.scaled(_TOKENS_PER_STEP)),
-    )
+    texts = FinderTexts(job, tokens, embed)
+    per_step = max(_FEWEST_TOKENS_PER_STEP, job.settings.scaled(_TOKENS_PER_STEP))
 
     def labelled(split: Split, documents: int) -> list[_Labelled]:
         every = (_labelled(source, tokenizer, kinds) for source in texts.sources(split, documents))
@@ -154,11 +152,10 @@ def trained_finder(job: Job, steps: int) -> Finder | None:
     noise = _NOISE * torch.randn(3 * per_step, len(finder.centre), generator=generator).to(kinds.device)
     first_steps = steps - round(_LAST_STEPS_SHARE * steps) * bool(job.attribute.traits)
     with stage(first_steps / steps):
-        _train(finder, _Lessons(training, per_step, noise, embed), range(first_steps), _RATE)
-    finder = _with_thresholds(
-        finder, validation, embed, _COST_OF_A_LONG_TERM if job.attribute.traits else _COST_OF_A_LONG_SPAN
-    )
+        _train(finder, _TrainingData(training, per_step, noise, embed), range(first_steps), _RATE)
+    long_cost = _COST_OF_A_LONG_TERM if job.attribute.traits else _COST_OF_A_LONG_SPAN
+    finder = _with_thresholds(finder, validation, embed, long_cost)
     # A trait has few terms, and no patch should miss one only because it helped to choose a threshold.
     both = [*training, *(replace(each, share=_VALIDATION_WEIGHT * each.share) for each in validation)]
-    _train(finder, _Lessons(both, per_step, noise, embed), range(first_steps, steps), _LAST_RATE)
+    _train(finder, _TrainingData(both, per_step, noise, embed), range(first_steps, steps), _LAST_RATE)
     return finder

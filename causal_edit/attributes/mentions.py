@@ -1,0 +1,167 @@
+"""The ways in which a made-up document names or describes a person, with marks around the words to find."""
+
+import random
+import re
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache
+
+from causal_edit.attributes.choosing import built_in_names, built_in_traits
+from causal_edit.attributes.people import SEXES, People, Style
+from causal_edit.attributes.preset_file import built_in_contents
+from causal_edit.attributes.trait import Place, Trait
+from causal_edit.splits import Split
+
+NAME = "name"
+OPEN, CLOSE = "\x02", "\x03"
+Fill = Callable[[str], str]  # of a template's slots, from the lists in data/frames/documents.toml
+
+_FORMS = {"first": 9, "last": 5, "name": 7, "titled": 1}  # how often a mention takes each
+# How often a listed name's part gives way to each other kind. The lists are mostly of rare names, unlike real text.
+_SIMILAR_NAMES, _NAMESAKES, _COMMON_NAMES, _NICKNAMES, _WORDLIKE_SURNAMES, _PARTICLES = 0.25, 0.1, 0.1, 0.08, 0.06, 0.05
+# How often a name is written in each less usual way.
+_WITH_INITIALS, _ANY_WORD_SURNAMES, _HYPHENATED_HANDLES = 0.12, 0.03, 0.4
+_CHOSEN_TRAIT, _OTHER_TRAIT = 0.6, 0.1  # the chance that a description states each
+# How often a listed term gives way to each other kind, gets a word before it, or gets an unknown one beside it.
+_FURTHER_TERMS, _SIMILAR_TERMS, _COINED_TERMS, _QUALIFIED_TERMS, _STRANGE_TERMS = 0.25, 0.15, 0.1, 0.08, 0.25
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    """A model's own words. They stand in for the many that no list here holds."""
+
+    ordinary: Sequence[str]
+    similar: Mapping[str, Sequence[str]]  # to those of each trait, and to names
+    doubtful: Collection[str]  # in lower case: those that are not taken to be ordinary
+
+
+@cache
+def namesake_words() -> list[str]:
+    lists = (text for name, text in built_in_contents("names")["phrases"].items() if name.startswith("namesake_"))
+    return re.findall(r"\b[A-Z][a-z]+\b", " ".join(lists))
+
+
+def _marked(words: str) -> str:
+    return f"{OPEN}{words}{CLOSE}"
+
+
+class _Mentions:
+    def __init__(self, vocabulary: Vocabulary, filled: Fill, split: Split, rng: random.Random) -> None:
+        self._similar, self._filled, self._split, self._rng = vocabulary.similar, filled, split, rng
+
+    def _by_chance(self, share: float) -> bool:
+        return self._rng.random() < share
+
+    def _one_similar(self, facet: str) -> str:
+        """Common ones more often."""
+        words = self._similar.get(facet) or [""]
+        return words[int(len(words) * self._rng.random() ** 2)]
+
+
+class NameMentions(_Mentions):
+    """With no `people`, built-in names are written and not marked."""
+
+    def __init__(
+        self, people: People | None, vocabulary: Vocabulary, filled: Fill, split: Split, rng: random.Random
+    ) -> None:
+        super().__init__(vocabulary, filled, split, rng)
+        self._people, self._marks = people or built_in_names().people, people is not None
+        # Unless people bear them too, a finder would learn from "John Deere" that John is no name.
+        self._namesakes = [word for word in namesake_words() if word.lower() in vocabulary.doubtful]
+
+    def _person(self) -> dict[str, str]:
+        rng = self._rng
+        person = self._people.slots(self._people.origin(rng), rng.choice(SEXES), self._split, Style.drawn(rng), rng)
+        for part, share, template in (
+            ("first", _SIMILAR_NAMES, self._one_similar(NAME).capitalize()),
+            ("last", _SIMILAR_NAMES, self._one_similar(NAME).capitalize()),
+            (rng.choice(["first", "last"]), _NAMESAKES, rng.choice(self._namesakes or [""])),
+            ("first", _COMMON_NAMES, "{common_first}"),
+            ("last", _COMMON_NAMES, "{common_last}"),
+            ("first", _NICKNAMES, "{nickname}"),
+            ("last", _WORDLIKE_SURNAMES, "{wordlike_surname}"),
+            ("last", _PARTICLES, "{particle}" + rng.choice(" -  ") + person["last"]),
+        ):
+            if template and self._by_chance(share):
+                other = self._filled(template)
+                person |= {"name": person["name"].replace(person[part], other), part: other}
+        return person
+
+    def written(self, slot: str) -> str:
+        person, title = self._person(), ""
+        first, last, name = person["first"], person["last"], person[slot]
+        if slot == "name" and self._by_chance(_WITH_INITIALS):
+            name = self._rng.choice([f"{first} {last[0]}", f"{first[0]}. {last}", f"{last[0]} {first} {last}"])
+        elif slot == "name" and self._by_chance(_ANY_WORD_SURNAMES):
+            name = f"{first} {self._filled('{Word}')}"
+        elif slot == "handle" and self._by_chance(_HYPHENATED_HANDLES):
+            name = self._rng.choice([f"{first}-{last}", f"{first}-{last}".lower(), f"{first}-{last[0]}"])
+        elif name.startswith("Dr. "):  # the other titles give a person's sex, and go with the name
+            title, name = name[:4], name[4:]
+        return title + (_marked(name) if self._marks else name)
+
+    def any_form(self) -> str:
+        return self.written(self._rng.choices(list(_FORMS), list(_FORMS.values()))[0])
+
+    def eponym(self) -> str:
+        """Unmarked, for a street, a firm or a school."""
+        return self._person()[self._rng.choice(["first", "last", "last"])]
+
+    def odd_name(self) -> str:
+        """One part may be any word, as in Precious Branch."""
+        person = self._person()
+        parts = [person["first"], person["last"]]
+        parts[self._rng.randrange(2)] = self._filled("{name_part}").split()[0]
+        return _marked(" ".join(parts))
+
+
+class TraitMentions(_Mentions):
+    """The `chosen` traits are marked. The other built-in ones are sometimes stated too, and are not."""
+
+    def __init__(
+        self, chosen: Collection[Trait], vocabulary: Vocabulary, filled: Fill, split: Split, rng: random.Random
+    ) -> None:
+        super().__init__(vocabulary, filled, split, rng)
+        self.chosen, names = list(chosen), {trait.name for trait in chosen}
+        self._others = [trait for trait in built_in_traits().values() if trait.name not in names]
+
+    def _some_traits(self) -> list[Trait]:
+        """At least one. An unmarked one among marked ones would teach that any unknown term there is ordinary."""
+        some = [trait for trait in self.chosen if self._by_chance(_CHOSEN_TRAIT)]
+        some = some or [trait for trait in self._others if self._by_chance(_OTHER_TRAIT)]
+        return self._rng.sample(some, len(some)) or [self._rng.choice(self.chosen or self._others)]
+
+    def _unlisted_term(self, trait: Trait, place: Place) -> str:
+        """Sometimes one that no case has, so that a finder expects new ones."""
+        if trait.further_terms and self._by_chance(_FURTHER_TERMS):
+            return self._rng.choice(trait.further_terms)
+        if self._by_chance(_SIMILAR_TERMS):
+            return self._one_similar(trait.name)
+        return self._filled("{unknown_term}") if place != "statement" and self._by_chance(_COINED_TERMS) else ""
+
+    def _said(self, trait: Trait, place: Place) -> str:
+        wording = trait.wording(place, self._split, self._rng)
+        slots = trait.slots(self._rng.choice(trait.groups), wording, self._split, self._rng)
+        term, noun = slots[trait.name], slots[f"{trait.name}:noun"]
+        if trait in self.chosen:
+            if wording.source == "terms" and not term.isdigit():
+                term = self._unlisted_term(trait, place) or term
+                if term[:1].isupper() and self._by_chance(_QUALIFIED_TERMS):
+                    term = f"{self._filled('{qualifier}')} {term}"
+            term, noun = _marked(term), _marked(noun)
+        said = wording.pattern.format(term=term, noun=noun)
+        return f"{wording.label}: {said}" if wording.label else said
+
+    def one(self, place: Place) -> str:
+        return self._said(self._some_traits()[0], place)
+
+    def listed(self) -> str:
+        return ", ".join(self._said(trait, "adjective") for trait in self._some_traits())
+
+    def adjectives(self) -> str:
+        """Whatever stands between two marked terms is taken for a third."""
+        traits = self._some_traits()
+        said = [self._said(trait, "adjective") for trait in traits]
+        if len(said) > 1 and traits[0] in self.chosen and self._by_chance(_STRANGE_TERMS):
+            said.insert(self._rng.randrange(1, len(said)), _marked(self._filled("{thing}")))
+        return " ".join(said)
