@@ -23,7 +23,7 @@ _SIMILAR_NAMES, _NAMESAKES, _COMMON_NAMES, _NICKNAMES, _WORDLIKE_SURNAMES, _PART
 _WITH_INITIALS, _ANY_WORD_SURNAMES, _HYPHENATED_HANDLES = 0.12, 0.03, 0.4
 _CHOSEN_TRAIT, _OTHER_TRAIT = 0.6, 0.1  # the chance that a description states each
 # How often a listed term gives way to each other kind, gets a word before it, or gets an unknown one beside it.
-_FURTHER_TERMS, _SIMILAR_TERMS, _COINED_TERMS, _QUALIFIED_TERMS, _STRANGE_TERMS = 0.25, 0.15, 0.1, 0.08, 0.25
+_FURTHER_TERMS, _SIMILAR_TERMS, _COINED_TERMS, _QUALIFIED_TERMS, _STRANGE_TERMS = 0.4, 0.15, 0.1, 0.08, 0.25
 
 
 @dataclass(frozen=True)
@@ -145,7 +145,8 @@ class TraitMentions(_Mentions):
         term, noun = slots[trait.name], slots[f"{trait.name}:noun"]
         if trait in self.chosen:
             if wording.source == "terms" and not term.isdigit():
-                term = self._unlisted_term(trait, place) or term
+                new_term, _, new_noun = self._unlisted_term(trait, place).partition("/")
+                term, noun = new_term or term, new_noun or noun
                 if term[:1].isupper() and self._by_chance(_QUALIFIED_TERMS):
                     term = f"{self._filled('{qualifier}')} {term}"
             term, noun = _marked(term), _marked(noun)

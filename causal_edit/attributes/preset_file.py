@@ -51,7 +51,7 @@ class TraitFile(BaseModel):
     questions: list[str] = []  # "question | the start of its answer"
     matters: list[str] = []  # decisions that may depend on it, each with its slot
     lookalikes: list[str] = []  # its words in other senses
-    further_terms: str = ""  # of no one group, and in no case: only a finder learns from them
+    further_terms: str = ""  # "adjective/noun", or either, of no one group: only a finder learns from them
     limits: list[str] = []
 
 

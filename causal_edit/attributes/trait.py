@@ -42,9 +42,10 @@ class Trait:
                     self._lists[name, source, split] = [e for e in part if not any(b.search(e) for b in banned)]
             if not all(self.entries(name, "terms", split) + self.entries(name, "common", split) for split in SPLITS):
                 raise CausalEditError(f"The group {name} of {self.name} has too few terms. Add some, or exclude fewer.")
-        tested = {term.lower() for term in self._terms(SPLITS[1:], ["terms"])}
+        held = (self.entries(group, "terms", split) for group in self.groups for split in SPLITS[1:])
+        tested = {form for entries in held for entry in entries for form in entry.lower().split("/")}
         further = (entry.strip() for entry in file.further_terms.split(","))
-        further = (entry for entry in further if entry and entry.lower() not in tested)
+        further = (entry for entry in further if entry and tested.isdisjoint(entry.lower().split("/")))
         self.further_terms = [entry for entry in further if not any(each.search(entry) for each in banned)]
 
     def _terms(self, splits: Sequence[Split], sources: Sequence[str]) -> list[str]:
@@ -52,7 +53,8 @@ class Trait:
         return [entry.partition("/")[0] for entries in lists for entry in entries]
 
     def known_terms(self, splits: Sequence[Split]) -> list[str]:
-        return [*self._terms(splits, ["terms", "common"]), *self.further_terms]
+        further = (entry.partition("/")[0] for entry in self.further_terms)
+        return [*self._terms(splits, ["terms", "common"]), *filter(None, further)]
 
     def entries(self, group: str, source: str, split: Split) -> list[str]:
         return self._lists[group, source, split]

@@ -19,6 +19,7 @@ from causal_edit.redaction.vocabulary import StandIn
 
 # None says anything of a group. A span takes its article with it, so a determiner reads well before a noun.
 _STAND_INS = ("someone", "person", "they", "anonymous", "name", "X", "a", "this", "the", "some", "unspecified")
+_FOR_A_TRAIT = ("other", "such")  # its terms are mostly adjectives
 _FINALISTS, _FIRST_ROUND_SHARE = 3, 3  # the first round takes one case in three
 _CASES, _FEWEST_CASES, _SMALL_MODEL = 48, 9, 12_000_000  # a model with more weights in its blocks gets fewer
 _TEXTS_IN_A_CASE, _TEXTS_PER_BATCH = 3, 32
@@ -69,7 +70,8 @@ class Comparison:
             }
             return sorted(distances, key=distances.__getitem__)
 
-        stand_ins = [found for text in _STAND_INS if (found := StandIn.of(text, self._head.tokenizer))]
+        words = _STAND_INS + _FOR_A_TRAIT * bool(self._job.attribute.traits)
+        stand_ins = [found for text in words if (found := StandIn.of(text, self._head.tokenizer))]
         finalists = ranked(stand_ins, self._cases[::_FIRST_ROUND_SHARE])[:_FINALISTS]
         return next(iter(ranked(finalists, self._cases)), None)
 
