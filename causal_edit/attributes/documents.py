@@ -89,6 +89,7 @@ class Documents:
             "letter": lambda: rng.choice(string.ascii_uppercase),
             "acronym": lambda: "".join(rng.choices(string.ascii_uppercase, k=rng.randint(2, 5))),
             "code": lambda: f"{rng.getrandbits(4 * rng.randint(4, 16)):x}",
+            "rule": lambda: rng.choice("---==_*~#") * rng.randint(4, 14),
             "small": lambda: str(rng.randint(1, 20)),
             "number": lambda: str(rng.randint(10, 99)),
             "digits": lambda: str(rng.randint(100, 10 ** rng.randint(3, 8))),
