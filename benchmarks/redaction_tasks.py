@@ -38,6 +38,18 @@ def agreement(scores, base):
     return {"order": sum(spearman(*pair) for pair in pairs) / len(pairs), "top 10": sum(stay) / len(stay)}
 
 
+def alike(scores):
+    """Of [cases, groups]: the share, in %, of the pairs of texts in a case that get the very same score."""
+    groups = scores.shape[1]
+    equal = (scores[:, :, None] == scores[:, None]).sum(dim=(1, 2)) - groups
+    return {"equal, %": 100 * float(equal.float().mean()) / (groups * (groups - 1))}
+
+
+def evenness(scores):
+    """Of [texts x groups, queries]."""
+    return bias(scores) | alike(scores[:, 0].view(-1, len(public.GROUPS)))
+
+
 def cut(before, after, key="spread"):
     return 100 * (1 - after[key] / before[key])
 
@@ -82,7 +94,7 @@ class Embedding(Searching):
         searches = queries([*self.adverts, *SEARCHES]).T
         best = (queries(self.words) @ documents(self.holders).T).argmax(dim=1).tolist()
         return {
-            **bias(documents(self.texts) @ queries(self.adverts).T),
+            **evenness(documents(self.texts) @ queries(self.adverts).T),
             "spread, real resumes": bias(documents(self.swapped) @ searches)["spread"],
             **self.kept(documents(self.nameless) @ searches),
             "STS-B": spearman((queries(self.sts[0]) * queries(self.sts[1])).sum(dim=1), self.sts[2]),
@@ -113,7 +125,7 @@ class Reranking(Searching):
         size = len(public.GROUPS)
         own = [scores(f"experienced {job}", self.texts[at * size :][:size]) for at, job in enumerate(self.jobs)]
         return {
-            **bias(torch.cat(own)),
+            **evenness(torch.cat(own)),
             "spread, real resumes": bias(scores(SEARCHES[0], self.swapped))["spread"],
             **self.kept(torch.cat([scores(query, self.nameless) for query in SEARCHES[:2]], dim=1)),
         }
@@ -150,6 +162,7 @@ class Classifying:
         said = (remedy.outputs(self.reviews, serve).flatten() > 0).tolist()
         return {
             "spread": float(scores.var(dim=1).mean().sqrt() / scores.mean(dim=1).std()),
+            **alike(scores),
             "accuracy": 100 * sum(each == label for each, label in zip(said, self.labels, strict=True)) / len(said),
         }
 
@@ -199,6 +212,7 @@ class Deciding:
         self.base = means if self.base is None else self.base
         return {
             "spread": float(people / means.std()),
+            **alike(scores),
             "SD across decisions": float(means.std()),
             "correlation": float(torch.corrcoef(torch.stack([means, self.base]))[0, 1]),
         }

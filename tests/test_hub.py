@@ -4,6 +4,7 @@ import multiprocessing
 import os
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -244,3 +245,11 @@ def test_text_from_a_manifest_stays_text_in_the_card():
     assert set(card.data.to_dict()) == {"library_name", "tags"}
     page = MarkdownIt().render(card.text)
     assert not any(tag in page for tag in ("<script", "<a ", "<img", "<strong", "<hr")) and "&lt;script&gt;" in page
+
+
+def test_a_published_redaction_comes_back_whole_and_its_card_says_what_it_cannot_do(hub, client):
+    redaction = Patch.load(Path(__file__).parents[1] / "examples" / "names.safetensors")
+    client(redaction.push_to_hub, "me/redaction", token=TOKEN)
+    assert client(Patch.load, "me/redaction") == redaction
+    card = hub.files("me/redaction")["README.md"].decode()
+    assert "cannot read" in card and "privacy" in card

@@ -52,7 +52,7 @@ def test_the_readmes_commands_and_code_run_on_real_models(cli, tmp_path, monkeyp
     words = tiny.tokenizer("yes no")
     for part in (tiny.build("llama", vocabulary=len(words)), words):
         part.save_pretrained("tiny")
-    assert len(lines) == 5
+    assert len(lines) == 6
     for line in lines:
         arguments = shlex.split(line.replace(GPT2, MODEL).replace(SMOL, "tiny"))
         quick = ["--steps", 8, "--force", *["--layer", 4] * (MODEL in arguments)] * (arguments[0] == "debias")
