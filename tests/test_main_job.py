@@ -55,7 +55,8 @@ def test_the_readmes_commands_and_code_run_on_real_models(cli, tmp_path, monkeyp
     assert len(lines) == 6
     for line in lines:
         arguments = shlex.split(line.replace(GPT2, MODEL).replace(SMOL, "tiny"))
-        quick = ["--steps", 8, "--force", *["--layer", 4] * (MODEL in arguments)] * (arguments[0] == "debias")
+        budget = ["--steps", 32 if MINILM in arguments else 8, "--force"]
+        quick = [*budget, *["--layer", 4] * (MODEL in arguments)] * (arguments[0] == "debias")
         status, _, error = cli(*arguments, *quick)
         assert status == 0, error
     for block in readme_blocks("python"):
