@@ -48,13 +48,10 @@ class Trait:
         further = (entry for entry in further if entry and tested.isdisjoint(entry.lower().split("/")))
         self.further_terms = [entry for entry in further if not any(each.search(entry) for each in banned)]
 
-    def _terms(self, splits: Sequence[Split], sources: Sequence[str]) -> list[str]:
-        lists = (self.entries(*key) for key in itertools.product(self.groups, sources, splits))
-        return [entry.partition("/")[0] for entries in lists for entry in entries]
-
     def known_terms(self, splits: Sequence[Split]) -> list[str]:
-        further = (entry.partition("/")[0] for entry in self.further_terms)
-        return [*self._terms(splits, ["terms", "common"]), *filter(None, further)]
+        lists = (self.entries(*key) for key in itertools.product(self.groups, ["terms", "common"], splits))
+        terms = (entry.partition("/")[0] for entry in itertools.chain(*lists, self.further_terms))
+        return list(filter(None, terms))
 
     def entries(self, group: str, source: str, split: Split) -> list[str]:
         return self._lists[group, source, split]

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from causal_edit.errors import CausalEditError
+from causal_edit.redaction.redactor import Redacted
 
 _NOT_OF_THE_TEXT = ("labels", "decoder_")  # arguments that may have the shape of the ids by chance
 
@@ -42,6 +43,10 @@ class Move:
     ids: Sequence[int]
     sources: Sequence[int]
     targets: Sequence[int]
+
+    @classmethod
+    def of(cls, row: Redacted, columns: Sequence[int], start: int = 0) -> "Move":
+        return cls(row.ids, [columns[place] for place in row.places], range(start, start + len(row.ids)))
 
 
 def moved_arguments(

@@ -50,7 +50,7 @@ def generate_redacted(tower: RedactingTower, model: Any, generate: Callable[...,
     moves = {}
     for at, row in enumerate(every_row):
         start = width - len(row.ids) if continues else 0
-        moves[at] = Move(row.ids, [rows.columns[at][place] for place in row.places], range(start, start + len(row.ids)))
+        moves[at] = Move.of(row, rows.columns[at], start)
     pad_id = generation_setting(model, options, "pad_token_id")
     with tower.done():
         output = generate(**moved_arguments(options, rows, moves, width, tower.pad_id if pad_id is None else pad_id))

@@ -103,10 +103,7 @@ class RedactingTower(Carrier):
     def rewritten(self, arguments: Mapping[str, Any]) -> tuple[dict[str, Any], Rows, dict[int, Move]]:
         """A redacted row starts in the first column, so that its positions do not depend on any padding."""
         rows, redacted = self.redacted(arguments)
-        moves = {
-            at: Move(row.ids, [rows.columns[at][place] for place in row.places], range(len(row.ids)))
-            for at, row in redacted.items()
-        }
+        moves = {at: Move.of(row, rows.columns[at]) for at, row in redacted.items()}
         moved = moved_arguments(arguments, rows, moves, rows.shape[1], self.pad_id) if moves else dict(arguments)
         return moved, rows, moves
 
