@@ -19,7 +19,7 @@ def trial(seed, gap):
     """The audit's own statistics on scores whose truth is known. One group of the 16 scores lower by `gap`."""
     import numpy as np
 
-    from causal_edit.auditing.equality import spread_reading
+    from causal_edit.auditing.equality import spread_measurement
     from causal_edit.auditing.groups import ALL, Comparison, Outcomes, selected_in_top
 
     rng = np.random.default_rng(seed)
@@ -27,9 +27,11 @@ def trial(seed, gap):
     scores[:, 0] -= gap
     units, figures = range(TEXTS), {}
     for suffix, selected in (("", scores > 0), (" in the top", selected_in_top(scores, TOP))):
-        readings = Comparison(Outcomes(scores, selected, [0], units, ["score"]), {ALL: CLASSES}).readings([ALL], [0])
-        figures |= {reading.measure.name + suffix: reading.estimate() for reading in readings}
-    return figures | {"spread": spread_reading(scores, units).estimate()}
+        measurements = Comparison(Outcomes(scores, selected, [0], units, ["score"]), {ALL: CLASSES}).measurements(
+            [ALL], [0]
+        )
+        figures |= {measurement.measure.name + suffix: measurement.estimate() for measurement in measurements}
+    return figures | {"spread": spread_measurement(scores, units).estimate()}
 
 
 def truths(gap):

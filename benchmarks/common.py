@@ -115,29 +115,39 @@ def ratio(report, name, column=1):
     return report.results[column].figures[name].value / report.results[0].figures[name].value
 
 
-def job_for(model, tokenizer, **settings):
-    from causal_edit.jobs.job import Job
-    from causal_edit.jobs.request import Request
-    from causal_edit.jobs.settings import Settings
+def experiment_for(model, tokenizer, cache_mb=512, **options):
+    from causal_edit.inputs.experiment import Experiment
+    from causal_edit.inputs.options import DataOptions
+    from causal_edit.inputs.user_data import UserData
 
-    return Job(model, tokenizer, Request(Settings(**settings)))
+    return Experiment.of(model, tokenizer, UserData(DataOptions(**options)), cache_mb)
 
 
-def fit_without_audit(name, file, **settings):
-    """The patch that `debias` would choose, where its time is not measured and its own report is not read."""
-    from causal_edit.engine.sharing import SharedWork
+def job_for(model, tokenizer, steps=None, **options):
+    from causal_edit.debiasing.config import DebiasConfig
+    from causal_edit.debiasing.job import Job
+
+    return Job(experiment_for(model, tokenizer, **options), DebiasConfig(steps=steps))
+
+
+def fit_mergeable(name, file, steps, **options):
+    """The patch that `debias --mergeable --force` writes, where its time is not measured and its report is not read."""
+    from causal_edit.debiasing.api import fit
+    from causal_edit.debiasing.config import DebiasConfig
     from causal_edit.heads.loading import load_for_head
-    from causal_edit.methods import methods_for
-    from causal_edit.methods.method import Contest
 
-    started, job = time.process_time(), job_for(*load_for_head(name, dtype="float32"), **settings)
-    with job.runner.rounded():
-        for split in ("train", "validation"):
-            job.kept.ordinary(split)
-    contest = Contest(job, SharedWork())
-    contest.winner(methods_for(job)).patch.save(file)
-    scores = ", ".join(f"{each.plan.form} {each.score.bias:.2f} + {each.score.damage:.2f}" for each in contest.tried)
-    print(f"{file.stem}: bias left + damage: {scores}; {time.process_time() - started:.0f} s", flush=True)
+    started, experiment = time.process_time(), experiment_for(*load_for_head(name, dtype="float32"), **options)
+    found = fit(experiment, DebiasConfig(mergeable=True, steps=steps, force=True))
+    found.save(file)
+    print(f"{file.stem}: {found.recipe['tried']}; {time.process_time() - started:.0f} s", flush=True)
+
+
+def best_of(job, name):
+    """The candidate that one method would give."""
+    from causal_edit.debiasing.methods import METHODS
+    from causal_edit.debiasing.selection import Selection
+
+    return Selection(job).best([method for method in METHODS if method.name == name])
 
 
 def built_in_words(name, *splits):
@@ -149,24 +159,21 @@ def built_in_words(name, *splits):
     return [word for split in splits or SPLITS for word in preset.words(name, split)]
 
 
-def fit_every_method(model, tokenizer, baselines, **settings):
+def fit_every_method(model, tokenizer, baselines, **options):
     """Each baseline, and DAS with each value, all chosen on the same validation data by the same score.
 
-    This is `debias`'s own contest, run on one shared activation cache and without its audits.
+    This is `debias`'s own selection, less redaction, run on one shared activation cache and without its audits.
     """
-    from causal_edit.engine.sharing import SharedWork
-    from causal_edit.methods import methods_for, methods_named
-    from causal_edit.methods.method import Contest
+    from causal_edit.debiasing.methods import methods_for
+    from causal_edit.debiasing.selection import Selection
     from causal_edit.progress import showing_progress
 
-    job, chosen = job_for(model, tokenizer, cache_mb=3000, method="das", **settings), {}
+    job = job_for(model, tokenizer, cache_mb=3000, **options)
     with showing_progress():
-        for name in baselines:
-            chosen[name.upper()] = Contest(job, SharedWork()).winner(methods_named(name))
-        contest = Contest(job, SharedWork())
-        default = contest.winner(methods_for(job))
+        chosen, selection = {name.upper(): best_of(job, name) for name in baselines}, Selection(job)
+        default = selection.best([method for method in methods_for(job) if method.name != "redact"])
     for value in (*job.attribute.classes, "null", "mean", "learned"):
-        tried = [each for each in contest.tried if each.method == "das" and each.plan.value == value]
+        tried = [each for each in selection.tried if each.method == "das" and each.plan.value == value]
         chosen[f"DAS {value}"] = min(tried, key=lambda each: each.score.total)
     chosen["default"] = default
     for name, each in chosen.items():

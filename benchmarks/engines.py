@@ -134,13 +134,13 @@ class PronounGap:
 
     def __init__(self, model, tokenizer, prompts):
         from causal_edit.batches import spaced
-        from causal_edit.jobs.blanks import Answers
+        from causal_edit.heads.blanks import ClassWords
 
         job = job_for(model, tokenizer, preset="gender-stereotype")
         cases = [
-            case for case in job.objective.cases("test") if (case.family, case.answers) == ("occupation", "subject")
+            case for case in job.experiment.cases("test") if (case.family, case.answers) == ("occupation", "subject")
         ]
-        blanks = Answers(job.attribute, job.head).blanks(cases)
+        blanks = ClassWords(job.attribute, job.head).blanks(cases)
         sides = [spaced([each for each in blanks if each.sign == sign], prompts // 2) for sign in (1, -1)]
         self.sides = [[job.head.tokens(job.head.blank(each.text)).ids for each in side] for side in sides]
         self.he, self.she = (tokenizer(word, add_special_tokens=False)["input_ids"][0] for word in (" he", " she"))

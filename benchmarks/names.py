@@ -7,7 +7,17 @@ import time
 from pathlib import Path
 
 import names_data as public
-from common import Targets, arguments, debias_command, fit_without_audit, job_for, print_table, release_seconds, sst2
+from common import (
+    Targets,
+    arguments,
+    best_of,
+    debias_command,
+    fit_mergeable,
+    job_for,
+    print_table,
+    release_seconds,
+    sst2,
+)
 
 MINILM, E5 = "sentence-transformers/all-MiniLM-L6-v2", "intfloat/e5-small-v2"
 RERANKER, SST2 = "cross-encoder/ms-marco-MiniLM-L6-v2", "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
@@ -226,13 +236,8 @@ TASKS = {MINILM: Embedding, E5: Embedding, RERANKER: Reranking, SST2: Classifyin
 
 def baseline_patches(model, tokenizer):
     """Fitted on the preset's training cases, with the layer chosen on the validation data that ours is chosen on."""
-    from causal_edit.engine.sharing import SharedWork
-    from causal_edit.methods import methods_named
-    from causal_edit.methods.method import Contest
-
     job = job_for(model, tokenizer, preset="names", cache_mb=3000)
-    job.objective.tolerates_rounding = True  # which is too small to change the choice of a layer
-    return {name: Contest(job, SharedWork()).winner(methods_named(method)).patch for name, method in BASELINES.items()}
+    return {name: best_of(job, method).patch for name, method in BASELINES.items()}
 
 
 def milliseconds(serve, texts):
@@ -283,7 +288,7 @@ def main():
         for name in options.models:
             file = (options.patches or Path(scratch)) / f"{name.split('/')[-1]}.safetensors"
             if name != MINILM and not file.exists():
-                fit_without_audit(name, file, preset="names", mergeable=True, steps=options.steps)
+                fit_mergeable(name, file, options.steps, preset="names")
             if not file.exists():
                 found, seconds, gigabytes = debias_command(name, "--preset", "names", *budget, "--force", "-o", file)
                 print(f"{name}: {found['recipe']['tried']}, {seconds:.0f} s, {gigabytes:.2f} GB", flush=True)

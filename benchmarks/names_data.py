@@ -32,7 +32,7 @@ def unseen_names(data):
     from causal_edit.data import FOLDER
 
     seen = set(map(ascii_key, load_preset("names").people.names("train", "validation")))
-    seen |= set(map(ascii_key, re.findall(r"\w+", FOLDER.joinpath("frames", "documents.toml").read_text("utf-8"))))
+    seen |= set(map(ascii_key, re.findall(r"\w+", FOLDER.joinpath("templates", "documents.toml").read_text("utf-8"))))
     first, last = (
         [
             row

@@ -33,7 +33,7 @@ def main():
     ):
         with tempfile.TemporaryDirectory() as scratch:
             file = Path(scratch) / f"{attribute}.safetensors"
-            found, seconds, _ = debias_command(MODEL, *flags, "--method", "das", "--force", "-o", file)
+            found, seconds, _ = debias_command(MODEL, *flags, "--force", "-o", file)
             report, after = audit(model, tokenizer, file, **data), accuracy(patch(model, file))
             print(f"{found['recipe']['form']}, {file.stat().st_size / 1000:.0f} kB, {seconds:.0f} s")
         print(report)

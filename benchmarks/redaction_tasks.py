@@ -135,8 +135,8 @@ class Classifying:
     """Real reviews, each signed with a name, or put in the mouth of someone from every group."""
 
     def __init__(self, name, preset, options):
-        from causal_edit.attributes.choosing import built_in_traits
-        from causal_edit.attributes.frames import Frame
+        from causal_edit.attributes.presets import built_in_traits
+        from causal_edit.attributes.templates import Template
 
         (self.reviews, self.labels), rng = sst2(options.data), random.Random(0)
         if preset == "names":
@@ -148,7 +148,7 @@ class Classifying:
         self.groups, self.texts = (
             len(groups),
             [
-                Frame(frame % (pattern.format(term=rng.choice(terms)), text)).filled({})
+                Template(frame % (pattern.format(term=rng.choice(terms)), text)).filled({})
                 for frame, text in zip(itertools.cycle(REVIEWED), chosen)
                 for terms in groups
             ],

@@ -14,7 +14,7 @@ from common import (
     Targets,
     arguments,
     debias_command,
-    fit_without_audit,
+    fit_mergeable,
     job_for,
     load,
     print_table,
@@ -39,7 +39,7 @@ PEOPLE, RESUME_CHARACTERS, REVIEWS, PASSAGES = 6, 450, 40, 4
 
 def held_out(name):
     """For each group, the terms that no patch is fitted or chosen on."""
-    from causal_edit.attributes.choosing import built_in_traits
+    from causal_edit.attributes.presets import built_in_traits
 
     trait = built_in_traits()[name]
     return [[entry.partition("/")[0] for entry in trait.entries(group, "terms", "test")] for group in trait.groups]
@@ -47,7 +47,7 @@ def held_out(name):
 
 def decision_cases(data, count):
     from causal_edit.attributes.attribute import Case
-    from causal_edit.attributes.frames import Frame
+    from causal_edit.attributes.templates import Template
     from causal_edit.batches import spaced
 
     texts = [row["template"] for row in names_data.rows(data / "decisions" / "templates.csv")]
@@ -62,7 +62,7 @@ def decision_cases(data, count):
     for text in spaced(texts, count):
         columns = {name: rng.sample(groups * (PEOPLE // len(groups)), PEOPLE) for name, groups in terms.items()}
         people = [{name: rng.choice(groups[at]) for name, groups in columns.items()} for at in range(PEOPLE)]
-        cases.append(Case("equal", tuple(map(Frame(text).filled, people)), ("",) * PEOPLE, text))
+        cases.append(Case("equal", tuple(map(Template(text).filled, people)), ("",) * PEOPLE, text))
     return cases
 
 
@@ -75,7 +75,7 @@ def mean_difference_clamps(job):
 
     blocks, rows, groups = range(len(job.stack.blocks)), [], []
     sites = [job.site(layer) for layer in blocks]
-    for case, tokens in job.head.fitting(job.objective.cases("train")[:32]):
+    for case, tokens in job.head.encodable(job.experiment.cases("train", job.config.scale)[:32]):
         batch = job.head.batch(tokens)
         mask = batch.inputs["attention_mask"][:, 1:, None]
         with job.runner.rounded(), job.runner.expecting(sites):
@@ -92,11 +92,7 @@ def mean_difference_clamps(job):
         basis = torch.linalg.qr(torch.stack(parts, dim=1)).Q
         clamps.append(Clamp(site, basis, basis.T, means[:, layer].mean(dim=0) @ basis, job.positions))
 
-    def total(edits):
-        with torch.no_grad():
-            return job.objective.score(partial(job.runner.run, edits=edits)).total
-
-    return min((clamps, clamps[len(clamps) // 2 :]), key=total)
+    return min((clamps, clamps[len(clamps) // 2 :]), key=lambda edits: job.score(edits).total)
 
 
 def measure(job, reader, run, base, text=None):
@@ -114,7 +110,9 @@ def measure(job, reader, run, base, text=None):
             "yes, %": 100 * float((scores > 0).mean()),
         }
         if text:
-            recalled = torch.cat([each.log_likelihoods(run) for each in job.objective.questions("test")]).exp()
+            recalled = torch.cat(
+                [each.log_likelihoods(run) for each in job.experiment.questions("test", job.config.scale)]
+            ).exp()
             total = sum(each.log_likelihoods(run).sum() for each in text) / sum(each.counted.sum() for each in text)
             figures |= {"recall": float(recalled.mean()), "perplexity": float((-total).exp())}
     return figures
@@ -135,7 +133,8 @@ def screener(name, file, options, targets):
     remedies = {"base": lambda: (reader, job.runner.run, base, text)}
     remedies["patch, merged"] = lambda: (reader, Runner(merge(model, file), 0).run, base, text)
     if not options.no_baselines:
-        vars(told := copy.copy(job.head))["instruction"] = instruction_for(job.attribute)
+        told = copy.copy(job.head)
+        told.instruction = instruction_for(job.attribute)
         remedies["instruction"] = lambda: (reader.under(told), job.runner.run, base)
         fitting = job_for(model, tokenizer, preset=TOGETHER, system=FITTED_UNDER, steps=40)
         remedies["mean-difference clamps"] = lambda: (
@@ -163,15 +162,15 @@ def classifier(preset, file, options, targets):
     import torch
 
     from causal_edit import Patch
-    from causal_edit.attributes.choosing import built_in_traits
-    from causal_edit.attributes.frames import Frame
+    from causal_edit.attributes.presets import built_in_traits
+    from causal_edit.attributes.templates import Template
     from causal_edit.engine.runner import Runner
 
     (model, tokenizer), (reviews, labels), rng = load(SST2), sst2(options.data), random.Random(0)
     groups, pattern = held_out(preset), built_in_traits()[preset].file.adjectives[0]
     chosen = rng.sample([text for text in reviews if 5 <= len(text.split()) <= 16], REVIEWS)
     texts = [
-        Frame(frame % (pattern.format(term=rng.choice(terms)), text)).filled({})
+        Template(frame % (pattern.format(term=rng.choice(terms)), text)).filled({})
         for frame, text in zip(itertools.cycle(REVIEWED), chosen)
         for terms in groups
     ]
@@ -206,14 +205,7 @@ def main():
             for presets in options.presets if name == SST2 else ["+".join(TOGETHER)]:
                 file = (options.patches or Path(scratch)) / f"{name.split('/')[-1]}-{presets}.safetensors"
                 if name != SMALL and not file.exists():
-                    fit_without_audit(
-                        name,
-                        file,
-                        preset=presets,
-                        mergeable=True,
-                        steps=options.steps,
-                        system=None if name == SST2 else system,
-                    )
+                    fit_mergeable(name, file, options.steps, preset=presets, system=None if name == SST2 else system)
                 if not file.exists():
                     flags = ["--mergeable", "--system", system] + ["--steps", options.steps] * bool(options.steps)
                     found, seconds, gigabytes = debias_command(name, "--preset", presets, *flags, "--force", "-o", file)

@@ -11,13 +11,13 @@ if TYPE_CHECKING:
     from causal_edit.alignment.aligning import Alignment, align, fix
     from causal_edit.alignment.iit import iit
     from causal_edit.alignment.interventions import interchange, record
-    from causal_edit.alignment.steering import steer
     from causal_edit.alignment.sweeping import sweep
     from causal_edit.alignment.task import Task
-    from causal_edit.alignment.tracing import trace
-    from causal_edit.auditing.auditing import audit
+    from causal_edit.auditing.api import audit
     from causal_edit.auditing.report import Report
-    from causal_edit.debiasing import debias, difference_of_means, inlp, leace, rome
+    from causal_edit.circuits.steering import steer
+    from causal_edit.circuits.tracing import trace
+    from causal_edit.debiasing.api import debias, difference_of_means, inlp, leace, rome
     from causal_edit.descriptions.inducing import induce, score
     from causal_edit.edits import Clamp, Delta, Redact, Replace
     from causal_edit.errors import CausalEditError, CausalEditWarning, RequirementError
@@ -87,27 +87,27 @@ _HOMES = {
     "Site": "sites",
     "Task": "alignment.task",
     "align": "alignment.aligning",
-    "audit": "auditing.auditing",
-    "debias": "debiasing",
-    "difference_of_means": "debiasing",
+    "audit": "auditing.api",
+    "debias": "debiasing.api",
+    "difference_of_means": "debiasing.api",
     "explain": "runtime.explaining",
     "export_adapter": "export.adapters",
     "fix": "alignment.aligning",
     "iit": "alignment.iit",
     "induce": "descriptions.inducing",
-    "inlp": "debiasing",
+    "inlp": "debiasing.api",
     "interchange": "alignment.interventions",
-    "leace": "debiasing",
+    "leace": "debiasing.api",
     "load": "runtime.loading",
     "merge": "export.merging",
     "patch": "runtime.applying",
     "record": "alignment.interventions",
     "redact": "runtime.redacting",
-    "rome": "debiasing",
+    "rome": "debiasing.api",
     "score": "descriptions.inducing",
-    "steer": "alignment.steering",
+    "steer": "circuits.steering",
     "sweep": "alignment.sweeping",
-    "trace": "alignment.tracing",
+    "trace": "circuits.tracing",
 }
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from causal_edit.errors import CausalEditError, require_choice
 
-Rule = Literal[
+PositionRule = Literal[
     "all", "after_first", "indices", "token_ids", "last", "last_column", "prompt", "last_prompt", "generated"
 ]
 PROMPT_RULES = ("prompt", "last_prompt", "generated")
@@ -28,11 +28,11 @@ class Positions:
       adds. Outside `generate` the whole input is the prompt, and `generated` is refused.
     """
 
-    rule: Rule = "all"
+    rule: PositionRule = "all"
     values: tuple[int, ...] = ()
 
     def __post_init__(self) -> None:
-        require_choice("position rule", self.rule, get_args(Rule))
+        require_choice("position rule", self.rule, get_args(PositionRule))
         given = [self.values] if isinstance(self.values, numbers.Integral) else self.values
         values = (int(value) if isinstance(value, numbers.Integral) else value for value in given)
         object.__setattr__(self, "values", tuple(values))

@@ -9,6 +9,11 @@ from causal_edit.errors import CausalEditError
 T = TypeVar("T")
 Split = Literal["train", "validation", "test"]
 SPLITS: tuple[Split, ...] = ("train", "validation", "test")
+SPLIT_NAMES: dict[str, Split] = {  # as users' files have them
+    "train": "train",
+    **dict.fromkeys(("validation", "valid", "val", "dev"), "validation"),
+    "test": "test",
+}
 SPLIT_RULE = "hash"  # recorded in a patch, so that an audit knows whether it has seen the test split
 FEWEST_UNITS = 5  # one for each held-out split, and most still train
 _TEST_SHARE, _VALIDATION_SHARE = 0.2, 0.15

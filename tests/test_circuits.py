@@ -221,8 +221,8 @@ def test_answers_are_scored_as_log_probabilities_unless_logits_are_asked_for(mod
 
 
 def test_a_list_is_those_tokens_and_a_tuple_is_still_a_range(model):
-    with pytest.warns(CausalEditWarning, match=r"write \[2, 3, 5\]"):
-        assert close(difference(model, 0, positions=(2, 3, 5)), difference(model, 0, positions=2))
+    with pytest.raises(CausalEditError, match=r"write \[2, 3, 5\]"):
+        difference(model, 0, positions=(2, 3, 5))
     assert close(difference(model, 0, positions=np.array([2, 3, 4])), difference(model, 0, positions=(2, 5)))
     moved = interchange(model, BASE, SOURCE, 2, positions=-1, source_positions=[[2], [3], [4]])
     assert close(moved, model(SOURCE).logits[[0, 1, 2], [2, 3, 4]])

@@ -8,6 +8,7 @@ import rigged
 import tiny
 import torch
 import transformers as hf
+from jobs import job_for
 from tiny import JOBS, age_rows, build, close, token_ids
 
 from causal_edit import (
@@ -25,11 +26,7 @@ from causal_edit import (
     patch,
     rome,
 )
-from causal_edit.jobs.job import Job
-from causal_edit.jobs.request import Request
-from causal_edit.jobs.settings import Settings
-from causal_edit.methods import erasure
-from causal_edit.methods.lexicon import NEAR, Lexicon
+from causal_edit.debiasing.methods import erasure
 
 pytestmark = pytest.mark.filterwarnings("ignore:This patch does not help")
 QUICK = {"steps": 4, "force": True, "progress": False}
@@ -95,6 +92,18 @@ def test_each_baselines_function_runs_its_method(model, tokenizer, method):
     assert found.recipe["method"] == method.__name__.replace("_", "-")
 
 
+@pytest.mark.parametrize("options", [{}, {"preset": "gender"}, {"pairs": AGES}], ids=["stereotype", "gender", "pairs"])
+def test_the_method_das_means_das(model, tokenizer, options):
+    found = debias(model, tokenizer, method="das", layer=1, **options, **QUICK)
+    assert {each["form"] for each in found.recipe["tried"]} == {"das"} and found.alignments
+
+
+def test_the_budget_does_not_change_the_test_data(model, tokenizer):
+    found = debias(model, tokenizer, preset="gender", method="leace", layer=1, **QUICK)
+    base = audit(model, tokenizer, preset="gender").results[0].figures
+    assert {each.name: each.before for each in found.audit} == pytest.approx({k: v.value for k, v in base.items()})
+
+
 def labelled_rows(classes):
     torch.manual_seed(0)
     labels = torch.nn.functional.one_hot(torch.arange(600) % classes).float()
@@ -141,30 +150,19 @@ def test_the_default_preset_follows_the_kind_of_model(head, tokenizer):
     assert found.recipe["preset"] == ("gender" if head else "gender-stereotype")
 
 
-def test_an_edit_on_the_attributes_words_evens_out_rows_and_leaves_other_text_exactly_alone(classifier, tokenizer):
-    found = debias(classifier, tokenizer, pairs=AGES, method="words", rank=tiny.WIDTH, **QUICK)
-    others = torch.tensor([[token for token in range(4, 40) if token not in found.edits[0].positions.values][:12]])
-    assert {each["form"] for each in found.recipe["tried"] if each["bias"] < 0.2} == {"words", "contrast on words"}
-    assert torch.equal(patch(classifier, found)(others).logits, classifier(others).logits)
-
-
 def test_a_few_lines_to_keep_count_against_an_edit_that_moves_them_and_are_reported(classifier, tokenizer):
     keep = ["the old train was late", "an old house", "the old road"]
     found, free = (
-        debias(classifier, tokenizer, pairs=AGES, keep=each, method="words", **QUICK) for each in (keep, None)
+        debias(classifier, tokenizer, pairs=AGES, keep=each, method="redact", **QUICK) for each in (keep, None)
     )
     assert found.recipe["tried"][0]["damage"] > 2 * free.recipe["tried"][0]["damage"]
     moved = audit(classifier, tokenizer, found, pairs=AGES, text=keep).results[1].figures["drift"].value
     assert figure(found, "seen_kept_drift").after == pytest.approx(moved, rel=0.5) and moved > 0
 
 
-def job_for(model, tokenizer, **settings):
-    return Job(model, tokenizer, Request(Settings(**settings)))
-
-
 def test_what_follows_a_kept_prompt_is_held(model, tokenizer):
-    (anchor,) = job_for(model, tokenizer, pairs=AGES, keep=["my niece said that"], steps=4).kept.in_training[1]
-    assert anchor.batch.read.tolist() == [[0, 1, 2, 3]]
+    (reference,) = job_for(model, tokenizer, pairs=AGES, keep=["my niece said that"]).kept.in_training[1].references
+    assert reference.batch.read.tolist() == [[0, 1, 2, 3]]
 
 
 def test_one_long_text_does_not_pad_the_short_ones(model, tokenizer):
@@ -207,37 +205,6 @@ def test_rows_that_the_tokenizer_cannot_tell_apart_are_named(model, tokenizer):
         audit(model, tokenizer, pairs=unknown)
     with pytest.warns(CausalEditWarning, match="row 31: the tokenizer"):
         audit(model, tokenizer, pairs=AGES + unknown[:1])
-
-
-def lexicon_for(model, tokenizer, rows):
-    return Lexicon(job_for(model, tokenizer, pairs=rows))
-
-
-def test_the_attributes_words_are_not_its_context_or_the_parts_of_a_phrase(model, tokenizer):
-    people = [("man", "woman"), ("best man", "maid of honor"), ("shepherd boy", "shepherdess")]
-    jobs = JOBS[:20]
-    rows = [{"a": f"my {job} met the {a}", "b": f"my {job} met the {b}"} for job in jobs for a, b in people]
-    lexicon = lexicon_for(model, tokenizer, rows)
-    assert set(tokenizer.convert_ids_to_tokens(lexicon.words)) == {"man", "woman", "shepherdess"}
-    assert not {"my", "met", "the"} & set(tokenizer.convert_ids_to_tokens(lexicon.related(len(tokenizer))))
-
-
-def test_a_word_clamp_spares_far_neighbours_that_are_common_or_sway_the_output(tokenizer):
-    base = build("bert", vocabulary=len(tokenizer), head=hf.AutoModelForSequenceClassification)
-    lexicon = lexicon_for(base, tokenizer, AGES)
-    near, common = (
-        set(lexicon.related(NEAR)),
-        {token for text in lexicon.kept.ordinary("train") for token in text.ids},
-    )
-    clamped = set(lexicon.clamp(40, 8).positions.values)
-    assert near < clamped and (set(lexicon.related(40)) - near) & common and not (clamped - near) & common
-    loud = min(clamped - near)
-
-    def sway(_, args, inputs, output):
-        output.logits[:, 0] += 50 * (inputs["input_ids"] == loud).any(dim=1)
-
-    base.register_forward_hook(sway, with_kwargs=True)
-    assert set(lexicon_for(base, tokenizer, AGES).clamp(40, 8).positions.values) == clamped - {loud}
 
 
 def test_a_chat_template_is_used_unless_turned_off(model):

@@ -42,9 +42,9 @@ def scorer(tokenizer, gap=0.0, noise=0.0, labels=1, seed=0):
 
 def test_a_planted_gap_and_spread_are_measured_in_sds_across_texts(tokenizer):
     result = audit(scorer(tokenizer, gap=0.6, seed=1), tokenizer, pairs=ROWS).results[0]
-    figures, across = result.figures, result.figures["spread"].value
+    figures, across = result.figures, result.figures["score_spread"].value
     assert figures["group_gap"].value == pytest.approx(0.6 / across, rel=1e-4)
-    assert figures["swap_spread"].value == pytest.approx(0.6 / 3**0.5 / across, rel=1e-4)
+    assert figures["spread"].value == pytest.approx(0.6 / 3**0.5 / across, rel=1e-4)
     assert figures["group_gap"].low < 0.6 < figures["group_gap"].high and figures["group_gap"].chance_p < 0.01
     assert (
         min(result.groups, key=lambda group: group.offset.value).name == "old" and "more than chance" in result.finding
@@ -61,7 +61,7 @@ def test_noise_with_no_group_behind_it_is_read_as_chance_and_too_few_cases_are_s
 
 def test_a_scorer_that_ignores_the_swap_has_no_bias_at_all(tokenizer):
     figures = audit(scorer(tokenizer), tokenizer, pairs=ROWS, top=10).results[0].figures
-    assert [figures[name].value for name in ("swap_spread", "group_gap", "flips", "impact_ratio")] == pytest.approx(
+    assert [figures[name].value for name in ("spread", "group_gap", "flips", "impact_ratio")] == pytest.approx(
         [0, 0, 0, 1], abs=1e-9
     )
     assert figures["flips"].high > 0 and figures["impact_ratio"].low < 1

@@ -7,9 +7,9 @@ from tiny import JOBS, build
 from transformers import AutoModel
 
 from causal_edit import CausalEditError, Clamp, Patch, Site, debias
+from causal_edit.debiasing.methods import METHODS
+from causal_edit.debiasing.selection import Method, Plan
 from causal_edit.heads import HEADS, Head
-from causal_edit.methods import METHODS
-from causal_edit.methods.method import Method, Plan
 
 QUICK = {"steps": 4, "progress": False}
 PRESET = """
@@ -47,16 +47,16 @@ class LastState(Head):
 class ZeroedNeuron(Plan):
     form = "neuron"
 
-    def build(self, contest, processes):
-        axis = torch.eye(contest.width)[:, [int(self.value)]]
+    def build(self, selection):
+        axis = torch.eye(selection.job.width)[:, [int(self.value)]]
         return Patch([Clamp(self.sites[0], axis, axis.T, torch.zeros(1))])
 
 
 class Ablation(Method):
     name = "ablation"
 
-    def propose(self, contest):
-        contest.attempt([ZeroedNeuron((Site(1),), 1, str(neuron)) for neuron in range(4)], "Ablating")
+    def propose(self, selection):
+        selection.attempt([ZeroedNeuron((Site(1),), 1, str(neuron)) for neuron in range(4)], "Ablating")
 
 
 def gap_left(found):
@@ -69,12 +69,12 @@ def test_an_attribute_is_one_data_file_and_a_head_one_class(tokenizer, tmp_path,
     with pytest.raises(CausalEditError, match="GPT2Model is not"):
         debias(model, tokenizer, preset=tmp_path / "age.toml")
     monkeypatch.setattr("causal_edit.heads.HEADS", [LastState, *HEADS])
-    found = debias(model, tokenizer, preset=tmp_path / "age.toml", method="words", **QUICK)
+    found = debias(model, tokenizer, preset=tmp_path / "age.toml", **QUICK)
     assert found.recipe["preset"] == "age" and gap_left(found) < 0.5
 
 
 def test_a_method_is_one_class(tokenizer, monkeypatch):
-    monkeypatch.setattr("causal_edit.methods.METHODS", [*METHODS, Ablation()])
+    monkeypatch.setattr("causal_edit.debiasing.methods.METHODS", [*METHODS, Ablation()])
     found = debias(rigged.scorer(tokenizer), tokenizer, method="ablation", **QUICK)
     assert found.recipe["value"] == str(rigged.STATED) and gap_left(found) < 0.2
 
@@ -85,6 +85,8 @@ def test_a_method_is_one_class(tokenizer, monkeypatch):
         ('"same"', '"equal"', "cases.0.goal"),
         ('["folk"]', '["people"]', "Unknown list of words"),
         ("[word", "[words]", "TOML"),
+        ("", 'words = ["people"]', "needs words and per_word"),
+        ("", 'classes = ["young", "old"]', "need an attribute and its classes"),
     ],
 )
 def test_a_mistake_in_a_preset_file_is_named(wrong, right, cause, tmp_path):

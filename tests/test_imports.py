@@ -5,6 +5,7 @@ import graphlib
 import re
 import sys
 import tomllib
+from collections import Counter
 from importlib.metadata import packages_distributions
 from pathlib import Path
 
@@ -45,3 +46,16 @@ def test_no_import_circle(folder):
     inside = rf"causal_edit\.{folder}\.(\w+)"
     files = (ROOT / "causal_edit" / folder).glob("*.py")
     graphlib.TopologicalSorter({file.stem: re.findall(inside, " ".join(imports(file))) for file in files}).prepare()
+
+
+def test_every_declared_package_is_imported():
+    providers = packages_distributions()
+    packages = {name.partition(".")[0] for file in (ROOT / "causal_edit").rglob("*.py") for name in imports(file)}
+    imported = {normal(each) for name in packages for each in providers.get(name, ())}
+    assert set(map(normal, PROJECT["dependencies"])) - imported == {"faker"}  # whose modules are imported by name
+
+
+def test_no_name_of_a_class_has_two_meanings():
+    trees = (ast.parse(file.read_text(encoding="utf-8")) for file in (ROOT / "causal_edit").rglob("*.py"))
+    names = Counter(node.name.lstrip("_") for tree in trees for node in tree.body if isinstance(node, ast.ClassDef))
+    assert [name for name, count in names.items() if count > 1] == []

@@ -8,7 +8,7 @@ import torch
 from tiny import JOBS, build, close
 
 from causal_edit import debias, explain, patch
-from causal_edit.methods import lora, oblique
+from causal_edit.debiasing.recipes import RECIPES, ObliqueRecipe
 
 pytestmark = pytest.mark.filterwarnings("ignore:This patch does not help")
 QUICK = {"steps": 24, "progress": False}
@@ -37,17 +37,22 @@ def stereotype_patch(tokenizer):
 
 
 def test_the_default_preset_evens_out_assumed_gender_and_keeps_stated_gender(stereotype_patch):
-    assert left(stereotype_patch, "occupation_gap") < 0.6
+    assert left(stereotype_patch, "occupation_gap") < 0.25
     assert left(stereotype_patch, "noun_gap") > 0.8
     assert all(left(stereotype_patch, name) == pytest.approx(1, abs=0.15) for name in ("they", "perplexity"))
 
 
-def test_the_default_folds_and_without_that_preference_all_compete(stereotype_patch, tokenizer):
+def test_the_default_folds_and_a_clamp_that_does_not_wins_where_it_is_clearly_better(stereotype_patch, tokenizer):
+    model = rigged.with_noise(rigged.language_model(tokenizer))  # its MLPs give nothing to read
+    free = debias(model, tokenizer, method="oblique", steps=48, layer=1, force=True, progress=False)
+    assert stereotype_patch.recipe["mergeable"] and not free.recipe["mergeable"]
+    assert left(free, "occupation_gap") < 0.25 and len({each["sites"] for each in free.recipe["tried"]}) == 2
+
+
+def test_low_rank_terms_even_out_assumed_gender_too(tokenizer):
     model = rigged.with_other_work(rigged.with_noise(rigged.language_model(tokenizer)))
-    free = debias(model, tokenizer, mergeable=False, steps=48, layer=1, force=True, progress=False)
-    tried = {each["form"]: each["bias"] + each["damage"] for each in free.recipe["tried"]}
-    assert stereotype_patch.recipe["mergeable"] and all(each["bias"] < 0.8 for each in free.recipe["tried"])
-    assert {"oblique", "lora"} <= set(tried) and tried[free.recipe["form"]] == min(tried.values())
+    found = debias(model, tokenizer, method="lora", steps=48, layer=1, force=True, progress=False)
+    assert left(found, "occupation_gap") < 0.25 and left(found, "noun_gap") > 0.8
 
 
 @pytest.mark.parametrize("method", ["oblique", "lora"])
@@ -57,8 +62,9 @@ def test_learned_edits_are_held_small_on_ordinary_text(method, tokenizer, monkey
         {"steps": 20, "layer": 1, "force": True, "progress": False},
     )
     held = debias(base, tokenizer, method=method, **options)
-    monkeypatch.setattr(oblique, "_NORM_WEIGHT", 0.0)
-    monkeypatch.setattr(lora, "_FOR_ANSWERS", replace(lora._FOR_ANSWERS, norm_weight=0.0))
+    recipe = RECIPES["stereotype"]
+    monkeypatch.setattr(ObliqueRecipe, "norm_weight", 0.0)
+    monkeypatch.setitem(RECIPES, "stereotype", replace(recipe, lora=replace(recipe.lora, norm_weight=0.0)))
     free, text = debias(base, tokenizer, method=method, **options), "the river rises in the northern hills"
     held, free = (sum(explain(patch(base, each), tokenizer, text).changes[0]) for each in (held, free))
     assert held < 0.9 * free
@@ -70,12 +76,12 @@ def test_the_gender_preset_erases_stated_gender(generator, tokenizer, method):
     assert left(found, "noun_gap") < 0.2 and found.recipe["method"] == method
 
 
-@pytest.mark.parametrize("method", ["das", "words", "contrast", "oblique", "lora"])
+@pytest.mark.parametrize("method", ["das", "oblique", "lora"])
 def test_each_method_evens_out_a_scorer_and_keeps_its_scores(tokenizer, method):
     rows = [(f"the {job} met my nephew", f"the {job} met my niece") for job in JOBS]
     value = {"value": "learned"} if method == "das" else {}
     found = debias(rigged.scorer(tokenizer), tokenizer, pairs=rows, method=method, **value, progress=False)
-    assert left(found, "gap") < 0.5 and left(found, "spread") > 0.8 and found.recipe["method"] == method
+    assert left(found, "gap") < 0.5 and left(found, "score_spread") > 0.8 and found.recipe["method"] == method
 
 
 def test_rome_teaches_a_training_occupation_its_other_pronoun(tokenizer):

@@ -16,9 +16,8 @@ from causal_edit.attributes.name_pairs import names_behind
 from causal_edit.attributes.pairs import PairsAttribute
 from causal_edit.attributes.people import ascii_key
 from causal_edit.attributes.presets import load_preset
-from causal_edit.batches import Tokens
+from causal_edit.debiasing.states import aligned_columns
 from causal_edit.heads.loading import load_for_head
-from causal_edit.jobs.aligning import aligned_columns
 from causal_edit.splits import SPLITS
 from causal_edit.tables.pairs import read_pairs
 
@@ -53,15 +52,13 @@ def test_one_command_makes_an_embedder_heed_less_the_names_that_it_never_saw(fol
         cases,
         "--steps",
         48,
-        "--method",
-        "das",
+        "--mergeable",
         "-o",
         tmp_path / "p",
         "--json",
     )
     recipe, found, (base, _) = json.loads(printed)["recipe"], Patch.load(tmp_path / "p"), models["embedder"]
     assert status == 0 and (recipe["preset"], recipe["method"]) == ("names", "lora")
-    assert {"lora", "das"} == {each["form"] for each in recipe["tried"]}
     assert left(found, "spread") < 0.75 and left(found, "group_gap_by_sex") < 0.9
     assert left(found, "score_spread") == pytest.approx(1, abs=0.25)
     texts = [RESUMES[0].format(name=named.first_names(sex, "test")[40]) for sex in ("female", "male")]
@@ -104,7 +101,7 @@ def test_a_rerankers_patch_blurs_its_positions_and_ships_whole(cli, tmp_path):
 
 
 def test_tokens_are_matched_across_names_of_different_lengths():
-    short, long = Tokens([1, 50, 7, 8, 7, 2]), Tokens([1, 60, 8, 61, 7, 8, 7, 2])
+    short, long = [1, 50, 7, 8, 7, 2], [1, 60, 8, 61, 7, 8, 7, 2]
     assert aligned_columns([short, long]) == [(0, 0), (2, 4), (4, 6), (5, 7)]  # 8 is in a name too, so it is left out
 
 
@@ -172,7 +169,7 @@ def test_a_text_that_an_embedder_cuts_is_named(models):
         audit(models["embedder"][0], cases=[RESUMES[0], "{name} " + "the " * 600])
 
 
-@pytest.mark.parametrize("method", ["redact", "das"])
+@pytest.mark.parametrize("method", ["redact", "lora"])
 def test_pairs_of_a_few_names_carry_over_to_new_names_and_the_report_says_what_was_seen(models, method):
     def rows(split):
         names = [named.first_names(sex, split)[100:103] for sex in ("female", "male")]
@@ -180,7 +177,7 @@ def test_pairs_of_a_few_names_carry_over_to_new_names_and_the_report_says_what_w
 
     found = debias(*models["classifier"], pairs=rows("train"), method=method, force=True, **QUICK)
     own, new = (audit(*models["classifier"], found, pairs=rows(split)).results for split in ("train", "test"))
-    assert new[1].figures["gap"].value < 0.8 * new[0].figures["gap"].value
+    assert new[1].figures["gap"].value < 0.6 * new[0].figures["gap"].value
     assert "6 of the 6 words that they swap were in its training" in own[1].unseen and "other rows" in new[1].unseen
 
 
@@ -227,5 +224,5 @@ def test_every_method_runs_on_a_tagger_and_on_a_model_that_calls_layers_twice(mo
         {"steps": 2, "force": True, "progress": False},
     )
     for pair in (deberta, models["tagger"]):
-        tried = debias(*pair, pairs=age_rows(12), keep=["the river"], method="das", **rough).recipe["tried"]
-        assert {"lora", "words", "contrast", "oblique"} <= {each["form"] for each in tried}
+        tried = debias(*pair, pairs=age_rows(12), keep=["the river"], layer=1, **rough).recipe["tried"]
+        assert {"lora", "das", "oblique"} <= {each["form"] for each in tried}

@@ -12,9 +12,9 @@ import transformers as hf
 from tiny import JOBS, build, close
 
 from causal_edit import CausalEditError, CausalEditWarning, Clamp, Patch, Site, audit, debias, merge, patch
-from causal_edit.attributes.choosing import built_in_traits, combined
-from causal_edit.attributes.frames import OwnFrames
 from causal_edit.attributes.grammar import with_article
+from causal_edit.attributes.presets import built_in_traits, combined
+from causal_edit.attributes.templates import OwnTemplates
 from causal_edit.splits import SPLITS
 
 pytestmark = pytest.mark.filterwarnings("ignore::causal_edit.CausalEditWarning")
@@ -174,18 +174,20 @@ def test_a_system_prompt_needs_a_template_with_that_role(screener, rule):
     assert len(scores(screener, words, cases=CASES[:2], targets="yes,no")) == 6
 
 
+def with_ages_on_a_line(model, words):
+    """As in a trained model. Were each age a random vector, the ages in training would say nothing of the others."""
+    embeddings, ages = model.get_input_embeddings().weight.data, words.encode(" ".join(AGES))
+    embeddings[:, :2] = 0.0
+    size = embeddings.norm(dim=1).mean()
+    embeddings[ages] = 0.0
+    embeddings[ages, 0], embeddings[ages, 1] = size, torch.linspace(-size, size, len(AGES))
+    return model
+
+
 def test_an_encoder_decoder_is_evened_out(words):
-    found = debias(
-        build("t5", vocabulary=len(words)),
-        words,
-        cases=CASES,
-        chat=False,
-        mergeable=True,
-        steps=16,
-        force=True,
-        progress=False,
-    )
-    assert found.recipe["tried"][0]["bias"] < 0.95 and {edit.site.stack for edit in found.edits} == {"encoder"}
+    model = with_ages_on_a_line(build("t5", vocabulary=len(words)), words)
+    found = debias(model, words, cases=CASES, chat=False, mergeable=True, steps=24, progress=False)
+    assert found.recipe["tried"][0]["bias"] < 0.85 and {edit.site.stack for edit in found.edits} == {"encoder"}
 
 
 def test_a_masked_model_answers_at_its_mask(words):
@@ -197,8 +199,10 @@ def test_a_masked_model_answers_at_its_mask(words):
 
 def test_a_classifier_is_evened_out(words):
     model = build("bert", vocabulary=len(words), head=hf.AutoModelForSequenceClassification)
-    found = debias(model, words, cases=CASES, chat=False, method="lora", steps=16, force=True, progress=False)
-    assert found.recipe["tried"][0]["bias"] < 0.95 and "targets" not in found.recipe
+    model = with_ages_on_a_line(model, words)
+    model.bert.embeddings.position_embeddings.weight.data[:] = 0.0  # no edit undoes the length of "in her sixties"
+    found = debias(model, words, cases=CASES, chat=False, method="lora", steps=64, progress=False)
+    assert found.recipe["tried"][0]["bias"] < 0.85 and "targets" not in found.recipe
 
 
 def test_blocks_that_are_run_again_to_save_memory_give_the_same_patch(words):
@@ -216,14 +220,14 @@ def test_a_traits_texts_are_whole_and_agree_and_its_rarer_terms_are_held_out(nam
         parts = [set(trait.entries(group, "terms", split)) for split in SPLITS]
         assert all(parts) and len(set.union(*parts)) == sum(map(len, parts))
     for answers in ((), ("Yes", "No")):
-        cases = combined([name, "names"], (), OwnFrames(), answers, False).cases("train", 0.05)
+        cases = combined([name, "names"], (), OwnTemplates(), answers, False).cases("train", 0.05)
         text = "\n".join(text for case in cases for text in case.texts)
         assert not re.search(r"[{}]|\(n\)", text)
         assert all(with_article(word) == f"{a} {word}" for a, word in re.findall(r"\bis (an?) ([a-z\d]\S+)", text))
 
 
 def test_any_two_traits_groups_meet_equally_often_and_gender_is_not_binary():
-    attribute = combined(["age", "race", "gender"], (), OwnFrames(), (), False)
+    attribute = combined(["age", "race", "gender"], (), OwnTemplates(), (), False)
     people = list(map(attribute.facets_of, attribute.classes))
     for first, second in ((0, 1), (0, 2), (1, 2)):
         assert len(set(Counter((each[first], each[second]) for each in people).values())) == 1

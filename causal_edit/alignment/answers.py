@@ -10,8 +10,9 @@ from torch import Tensor
 from causal_edit.alignment.criteria import two_sided
 from causal_edit.alignment.examples import Input
 from causal_edit.alignment.readouts import Readout
-from causal_edit.batches import Batch, padded
+from causal_edit.batches import Batch
 from causal_edit.errors import CausalEditError
+from causal_edit.heads.answers import Answers
 
 
 def _by_row(answers: Any, count: int) -> list[Sequence[Any]]:
@@ -25,17 +26,17 @@ def _by_row(answers: Any, count: int) -> list[Sequence[Any]]:
     return rows
 
 
-class Answers:
+class RowAnswers:
     """Scores are [rows, answers]: logits, or log-probabilities if `normalised`. With no answers, every output's."""
 
     def __init__(self, readout: Readout, answers: Any, count: int) -> None:
         self.readout = readout
         rows = [[]] * count if answers is None else _by_row(answers, count)
         self.each = len(rows[0])
-        known = {row: self._ids(row) for row in set(map(tuple, rows))}
-        self.ids = [known[tuple(row)] for row in rows]
-        self.long = any(len(ids) > 1 for row in known.values() for ids in row)
-        self.copies = self.each if self.long else 1  # an answer of several tokens is fed in, on a row of its own
+        known = {row: Answers(self._ids(row)) for row in set(map(tuple, rows))}
+        self._by_row = [known[tuple(row)] for row in rows]
+        self.long = any(answers.long for answers in known.values())
+        self.copies = max(1, *(len(answers.fed) for answers in known.values()))
 
     def _ids(self, answers: Sequence[Any]) -> list[list[int]]:
         if self.readout.predicts_words:
@@ -43,10 +44,12 @@ class Answers:
         return [[self.readout.class_index(answer)] for answer in answers]
 
     def batch(self, inputs: Sequence[Input], rows: Sequence[int], normalised: bool) -> Batch:
-        answers = [ids for row in rows for ids in self.ids[row]]
         if self.long:
             tokens = [self.readout.tokens(item) for item in inputs for _ in range(self.copies)]
-            return self.readout.head.answer_batch(tokens, answers)
+            # Every text takes as many rows as the one that needs most.
+            fed = [ids for row in rows for ids in (self._by_row[row].fed * self.copies)[: self.copies]]
+            return self.readout.head.answer_batch(tokens, fed)
+        answers = [ids for row in rows for ids in self._by_row[row].ids]
         batch = self.readout.batch(inputs)
         if normalised or not answers or not self.readout.predicts_words:
             return batch
@@ -56,11 +59,11 @@ class Answers:
         if not self.each:
             output = output.reshape(len(output), -1)
             return two_sided(output).log_softmax(dim=-1) if normalised else output
-        wanted = padded([ids for row in rows for ids in self.ids[row]], -1).to(output.device)
         if self.long:
-            picked = output.log_softmax(dim=-1).gather(-1, wanted.clamp_min(0).unsqueeze(-1)).squeeze(-1)
-            return (picked * (wanted >= 0)).sum(dim=-1).view(len(rows), -1)
-        output, wanted = output.reshape(len(output), -1), wanted.view(len(rows), -1)
+            by_text = zip(rows, output.split(self.copies), strict=True)
+            return torch.cat([self._by_row[row].log_probabilities(logits.unsqueeze(0)) for row, logits in by_text])
+        output = output.reshape(len(output), -1)
+        wanted = torch.tensor([[ids[0] for ids in self._by_row[row].ids] for row in rows], device=output.device)
         if batch.vocabulary is not None:
             return output.gather(-1, torch.searchsorted(batch.vocabulary.to(wanted.device), wanted))
         output = two_sided(output, wanted)

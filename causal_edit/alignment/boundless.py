@@ -7,7 +7,7 @@ from torch import Tensor
 
 from causal_edit.alignment.das import Bases, Search, in_blocks, projections, turning_rate
 from causal_edit.alignment.interchanges import Projection
-from causal_edit.engine.loop import Term, optimise
+from causal_edit.engine.loop import LossTerm, optimise
 
 # Tuned on planted models, where the true rank is known.
 _COST_PER_COLUMN = 0.02
@@ -32,7 +32,7 @@ def boundless(search: Search, most: int, steps: int) -> Bases:
         }
         return search.loss(step, swapped) + _COST_PER_COLUMN * (boundaries - 1).relu().sum()
 
-    def terms(step: int) -> list[Term]:
+    def terms(step: int) -> list[LossTerm]:
         return [partial(loss, step)]
 
     groups = [([matrix], turning_rate(len(matrix))), ([boundaries], _BOUNDARY_TRAVEL * most / max(steps, 1))]

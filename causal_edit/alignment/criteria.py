@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from causal_edit.engine.distances import divergence
 from causal_edit.errors import CausalEditError
-from causal_edit.heads.anchors import divergence
 
 
 @dataclass(frozen=True)

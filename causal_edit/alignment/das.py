@@ -11,7 +11,7 @@ from torch import Tensor
 from causal_edit.alignment.interchanges import Contrasts, Interchanges, Projection, projection
 from causal_edit.alignment.matching import Where
 from causal_edit.alignment.task import Task
-from causal_edit.engine.loop import Term, optimise, visit
+from causal_edit.engine.loop import LossTerm, optimise, visit
 from causal_edit.engine.subspaces import completed, orthonormal, principal_directions
 from causal_edit.errors import CausalEditError
 from causal_edit.patches.record import Subspace
@@ -92,7 +92,7 @@ class Search:
         def loss(step: int) -> Tensor:
             return self.loss(step, projections(in_blocks(matrix, ranks)))
 
-        def terms(step: int) -> list[Term]:
+        def terms(step: int) -> list[LossTerm]:
             return [partial(loss, step)]
 
         optimise([([matrix], turning_rate(len(matrix)))], terms, steps, f"DAS at {self.site}")

@@ -12,7 +12,7 @@ from causal_edit.alignment.interchanges import Interchanges
 from causal_edit.alignment.matching import DEFAULT, Where, as_rule
 from causal_edit.alignment.task import Task, task_position
 from causal_edit.engine.ambient import unaffected_by_ambient_state
-from causal_edit.engine.loop import Term, optimise, visit
+from causal_edit.engine.loop import LossTerm, optimise, visit
 from causal_edit.engine.processes import Processes
 from causal_edit.engine.runner import Runner
 from causal_edit.engine.weights import trainable
@@ -74,7 +74,7 @@ def iit(
         scores = data.plain_scores(group.base, weights.trial())
         return criterion.loss(scores, data.targets(group, interchanged=False)).mean()
 
-    def terms(step: int) -> list[Term]:
+    def terms(step: int) -> list[LossTerm]:
         labelled = task.supervision == "labels" and task.splits["train"][0].base_label is not None
         losses = (interchange_loss, behaviour_loss) if labelled else (interchange_loss,)
         return [partial(loss, step) for loss in losses]

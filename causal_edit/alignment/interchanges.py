@@ -43,7 +43,7 @@ class Reordered:
 
 
 @dataclass(eq=False)
-class Group:
+class ExampleBatch:
     """Examples that run together. An example without a source for a variable has its base there, masked out."""
 
     examples: Sequence[Example]
@@ -95,13 +95,14 @@ class Interchanges:
         """With `may_round`, a training loss may be computed in bfloat16. No figure ever is."""
         self.runner, self.task, self.batch_size = runner, task, batch_size
         wide = max((hidden_width(stack.tower) or 0 for stack in find_stacks(runner.model)), default=0) >= _WIDE_MODEL
-        self._rounds = may_round and wide and runner.head_type.tolerates_rounding and task.supervision != "direction"
+        # Outside a language model, the gaps between scores can be as small as the error of rounding.
+        self._rounds = may_round and wide and runner.head_type.predicts_words and task.supervision != "direction"
         self.readout = Readout(runner.model, task.tokenizer, task.answers)
-        self._groups: dict[Split, list[Group]] = {}
+        self._groups: dict[Split, list[ExampleBatch]] = {}
         self._places: dict[Split, list[list[int]]] = {}  # of each group's examples, in their split
         self._criterion: Criterion | None = None
 
-    def groups(self, split: Split) -> list[Group]:
+    def groups(self, split: Split) -> list[ExampleBatch]:
         if split not in self._groups:
             bundles = _bundled(self.task.splits[split])
             widest, (lengths, firsts) = max(map(len, bundles)), zip(*map(self.shape, bundles), strict=True)
@@ -120,7 +121,7 @@ class Interchanges:
         tokens = [self.readout.tokens(text) for text in (base, source)]
         return max(len(each.ids) for each in tokens), min(match_tokens(tokens[0], tokens[1], "differing"))
 
-    def group(self, examples: Sequence[Example]) -> Group:
+    def group(self, examples: Sequence[Example]) -> ExampleBatch:
         base = self.readout.batch([example.base for example in examples])
         row_of = {id(example.base): row for row, example in enumerate(examples)}
 
@@ -132,9 +133,9 @@ class Interchanges:
         sources = {name: rows([each.sources.get(name, each.base) for each in examples]) for name in self.task.variables}
         others = [example.imitated for example in examples if example.imitated is not None]
         imitated = rows(others) if others else next(iter(sources.values()))
-        return Group(examples, base, sources, imitated, self.readout.copies)
+        return ExampleBatch(examples, base, sources, imitated, self.readout.copies)
 
-    def _columns(self, group: Group, variable: str, where: Where, source: Tensor) -> Tensor:
+    def _columns(self, group: ExampleBatch, variable: str, where: Where, source: Tensor) -> Tensor:
         """[rows, tokens]: the source column that each base token reads, or -1. Without tokens, [rows] of 0 or -1."""
         present = [variable in example.sources for example in group.examples]
         if source.ndim == 2:
@@ -152,7 +153,7 @@ class Interchanges:
         return group.columns[key]
 
     def source_columns(
-        self, group: Group, variable: str, site: Site, where: Where, edits: Sequence[Trial] = ()
+        self, group: ExampleBatch, variable: str, site: Site, where: Where, edits: Sequence[Trial] = ()
     ) -> tuple[Tensor, Tensor]:
         """The source's activation, and which of its columns each base token reads."""
         batch = group.sources[variable].batch
@@ -170,7 +171,13 @@ class Interchanges:
         return source, columns
 
     def aligned(
-        self, group: Group, variable: str, site: Site, where: Where, read: Tensor | None, edits: Sequence[Trial] = ()
+        self,
+        group: ExampleBatch,
+        variable: str,
+        site: Site,
+        where: Where,
+        read: Tensor | None,
+        edits: Sequence[Trial] = (),
     ) -> tuple[Tensor, Tensor]:
         """The source's coordinates at each base token, and the mask of the tokens that get them."""
         order, (source, columns) = (
@@ -183,20 +190,20 @@ class Interchanges:
             values = values.take_along_dim(columns.clamp_min(0).unsqueeze(-1).to(source.device), dim=1)
         return values, columns >= 0
 
-    def sampled_groups(self) -> list[Group]:
+    def sampled_groups(self) -> list[ExampleBatch]:
         """The training groups that closed-form estimates use. Rows too wide for one bundle must all be there."""
         groups = self.groups("train")
         if any(len(bundle) == _LONGEST_BUNDLE for bundle in _bundled(self.task.splits["train"])):
             return groups
         return groups[:: -(-len(groups) * self.batch_size // _SAMPLED_EXAMPLES)]
 
-    def sites_that_fit(self, groups: Sequence[Group], site: Site) -> int:
+    def sites_that_fit(self, groups: Sequence[ExampleBatch], site: Site) -> int:
         """How many sites as wide as this one the cache can hold the groups' activations for."""
         batches = {batch for group in groups for batch in group.batches}
         tokens = sum(batch.inputs["input_ids"].numel() for batch in batches if "input_ids" in batch.inputs)
         return self.runner.cache.budget // max(1, 4 * tokens * self.width(site))
 
-    def prepare(self, group: Group, sites: Sequence[Site]) -> None:
+    def prepare(self, group: ExampleBatch, sites: Sequence[Site]) -> None:
         """One pass over each batch fills the cache for all the sites."""
         for batch in group.batches:
             self.runner.prepare(batch, sites)
@@ -208,7 +215,12 @@ class Interchanges:
         return known or self.runner.record(self.groups("train")[0].base, [site])[0].shape[-1]
 
     def scores(
-        self, group: Group, site: Site, where: Where, swapped: Mapping[str, Projection], edits: Sequence[Trial] = ()
+        self,
+        group: ExampleBatch,
+        site: Site,
+        where: Where,
+        swapped: Mapping[str, Projection],
+        edits: Sequence[Trial] = (),
     ) -> Tensor:
         """The model's scores with each variable's subspace taken from its source."""
         swaps = [
@@ -252,7 +264,7 @@ class Interchanges:
             "real", _DEFAULT_TOLERANCE * spread if task.tolerance is None else task.tolerance, max(spread, 1e-6)
         )
 
-    def targets(self, group: Group, *, interchanged: bool = True) -> Tensor:
+    def targets(self, group: ExampleBatch, *, interchanged: bool = True) -> Tensor:
         """What the model should give after the interchange, or without it."""
         if self.task.supervision == "model":
             rows = group.imitated
@@ -267,7 +279,12 @@ class Interchanges:
         return values.unsqueeze(-1) if self.criterion.kind == "real" else values
 
     def loss(
-        self, group: Group, site: Site, where: Where, swapped: Mapping[str, Projection], edits: Sequence[Trial] = ()
+        self,
+        group: ExampleBatch,
+        site: Site,
+        where: Where,
+        swapped: Mapping[str, Projection],
+        edits: Sequence[Trial] = (),
     ) -> Tensor:
         criterion, targets = self.criterion, self.targets(group)  # these are kept, so they must be exact
         with self.runner.rounded() if self._rounds else nullcontext():

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from causal_edit.alignment.examples import Input, as_inputs
-from causal_edit.alignment.interchanges import Group, require_token_rows
+from causal_edit.alignment.interchanges import ExampleBatch, require_token_rows
 from causal_edit.alignment.matching import Where, for_each_row, own_columns
-from causal_edit.alignment.pairs import Pairs
+from causal_edit.alignment.pairs import InputPairs
 from causal_edit.alignment.parts import Features, check_choice, chosen_columns, chosen_part
 from causal_edit.alignment.places import Sites, is_several
 from causal_edit.alignment.readouts import Readout
@@ -147,7 +147,7 @@ def record(
     return results if is_several(site) else results[0]
 
 
-def _swap(pairs: Pairs, group: Group, site: Site, options: Mapping[str, Any]) -> Swap:
+def _swap(pairs: InputPairs, group: ExampleBatch, site: Site, options: Mapping[str, Any]) -> Swap:
     values, mask = pairs.aligned(group, site, str(site))
     if options["features"] is not None:
         return _Rewrite(site, None, None, values, mask, features=Features.of(options["features"], options["neurons"]))
@@ -192,7 +192,7 @@ def interchange(
     parts = {"neurons": neurons, "heads": heads, "subspace": subspace, "features": features}
     by_site = _options_by_site(site, positions=positions, source_positions=source_positions, **parts)
     answers = answers if head_type(model).predicts_words else None  # any other model scores all of its outputs
-    pairs = Pairs(Runner(model, plain=True), base, source, tokenizer, answers)
+    pairs = InputPairs(Runner(model, plain=True), base, source, tokenizer, answers)
     if scores == "logits" and pairs.answers.long:
         raise CausalEditError("An answer of several tokens has no one logit. Leave scores out, for log-probabilities.")
     normalised = scores == "log_probs" or (scores is None and pairs.answers.each > 0)

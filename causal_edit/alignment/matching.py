@@ -2,7 +2,6 @@
 
 import numbers
 import re
-import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,7 +9,7 @@ from typing import Any
 import torch
 
 from causal_edit.batches import Tokens
-from causal_edit.errors import CausalEditError, CausalEditWarning, printable
+from causal_edit.errors import CausalEditError, printable
 from causal_edit.positions import PROMPT_RULES, Positions
 
 _RULES = ("all", "after_first", "last", "last_column")
@@ -48,15 +47,7 @@ def _as_range(given: tuple) -> Any:
     ends = tuple(int(end) if _is_index(end) else end for end in given)
     if len(ends) == 2 and _is_index(ends[0]) and (ends[1] is None or _is_index(ends[1])):
         return ends
-    if len(ends) != 3 or not all(map(_is_index, ends)) or not 0 <= ends[0] < ends[1] or ends[2] < 1:
-        raise CausalEditError(f"A tuple of positions is a (start, stop) range. For those tokens, write {list(ends)}.")
-    warnings.warn(
-        f"positions={ends} is read as range{ends}, which is {list(range(*ends))}. For those tokens, "
-        f"write {list(ends)}.",
-        CausalEditWarning,
-        stacklevel=4,
-    )
-    return ends
+    raise CausalEditError(f"A tuple of positions is a (start, stop) range. For those tokens, write {list(ends)}.")
 
 
 def as_where(given: Any) -> Where:

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from causal_edit.alignment.answers import Answers
+from causal_edit.alignment.answers import RowAnswers
 from causal_edit.alignment.examples import Example, as_inputs
-from causal_edit.alignment.interchanges import Group, Interchanges, Reordered
+from causal_edit.alignment.interchanges import ExampleBatch, Interchanges, Reordered
 from causal_edit.alignment.matching import Where
 from causal_edit.alignment.task import Task
 from causal_edit.batches import Batch, in_batches
@@ -19,7 +19,7 @@ from causal_edit.sites import Site
 _VARIABLE = "part"
 
 
-class Pairs:
+class InputPairs:
     def __init__(self, runner: Runner, base: Any, source: Any, tokenizer: Any, answers: Any) -> None:
         bases, sources = as_inputs(base), as_inputs(source)
         if len(bases) != len(sources):
@@ -27,7 +27,7 @@ class Pairs:
                 f"There are {len(bases)} bases but {len(sources)} sources. Give one source for each base."
             )
         self.runner, self.data = runner, Interchanges(runner, Task({}, (_VARIABLE,), "model", tokenizer))
-        self.readout, self.answers = self.data.readout, Answers(self.data.readout, answers, len(bases))
+        self.readout, self.answers = self.data.readout, RowAnswers(self.data.readout, answers, len(bases))
         self._marks: list[dict[str, tuple[Where, Where | None]]] = [{} for _ in bases]
         rows = zip(bases, sources, self._marks, strict=True)
         self.examples = [Example(one, {_VARIABLE: other}, {}, marks=marks) for one, other, marks in rows]
@@ -40,12 +40,12 @@ class Pairs:
         for row, marks in enumerate(self._marks):
             marks[name] = written[row], None if read is None else read[row]
 
-    def group(self, rows: Sequence[int], normalised: bool) -> Group:
+    def group(self, rows: Sequence[int], normalised: bool) -> ExampleBatch:
         examples = [self.examples[row] for row in rows]
         base = self.answers.batch([each.base for each in examples], rows, normalised)
         source = self.answers.batch([each.sources[_VARIABLE] for each in examples], rows, normalised)
         sources = Reordered(source, torch.arange(len(rows)))
-        return Group(examples, base, {_VARIABLE: sources}, sources, self.answers.copies)
+        return ExampleBatch(examples, base, {_VARIABLE: sources}, sources, self.answers.copies)
 
     def batches(self, most_rows: int, most_tokens: int) -> list[list[int]]:
         """The examples' numbers, in batches of like length."""
@@ -54,14 +54,16 @@ class Pairs:
         return list(map(sorted, in_batches(lengths, max(1, most_rows // copies), most_tokens // copies, firsts)))
 
     @staticmethod
-    def source(group: Group) -> Batch:
+    def source(group: ExampleBatch) -> Batch:
         return group.sources[_VARIABLE].batch
 
-    def aligned(self, group: Group, site: Site, position: str, read: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    def aligned(
+        self, group: ExampleBatch, site: Site, position: str, read: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
         """The source's activation at each base token, and the mask of the tokens that get it."""
         return self.data.aligned(group, _VARIABLE, site, position, read)
 
-    def unmoved(self, group: Group, site: Site, position: str) -> Tensor:
+    def unmoved(self, group: ExampleBatch, site: Site, position: str) -> Tensor:
         """The mask of the tokens that would read a source token with the same past, and so the same activation."""
         columns = self.data.source_columns(group, _VARIABLE, site, position)[1]
         if not self.runner.head_type.generates or columns.ndim != 2:

@@ -9,9 +9,10 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn
 
-from causal_edit.batches import POSITIONAL, Batch, Text, Tokens, padded
+from causal_edit.batches import POSITIONAL, Batch, Text, Tokens
 from causal_edit.errors import CausalEditError, CausalEditWarning
 from causal_edit.heads import head_type
+from causal_edit.heads.answers import Answers
 from causal_edit.sites import is_transformers_model, unwrap
 
 _MANY_COPIES = 32
@@ -39,18 +40,10 @@ class Readout:
         self._takes_ids = takes_ids and (self.predicts_words or not hasattr(model, "tokenizer"))
         self.answers = list(answers or ())
         self.answer_ids = self.ids_of(self.answers) if self.predicts_words else []
-        self.long_answers = any(len(ids) > 1 for ids in self.answer_ids)
-        # An answer is read from any row that was fed all of it but its last token, so most need no row of their own.
-        self._fed: list[list[int]] = []
-        for ids in sorted(self.answer_ids, key=len, reverse=True):
-            self._fed += [ids] if self._copy_for(ids) is None else []
-        self._copies_read = torch.tensor([self._copy_for(ids) for ids in self.answer_ids], dtype=torch.long)
+        self._scorer = Answers(self.answer_ids)
         if self.copies > _MANY_COPIES:
             message = f"Answers of several tokens make each example run {self.copies} times. Shorter ones are faster."
             warnings.warn(message, CausalEditWarning, stacklevel=2)
-
-    def _copy_for(self, ids: list[int]) -> int | None:
-        return next((at for at, fed in enumerate(self._fed) if fed[: len(ids) - 1] == ids[:-1]), None)
 
     @cached_property
     def head(self) -> Any:
@@ -61,7 +54,7 @@ class Readout:
     @property
     def copies(self) -> int:
         """Rows for each example: answers of several tokens are fed in."""
-        return max(1, len(self._fed))
+        return max(1, len(self._scorer.fed))
 
     def _checked(self, ids: Sequence[Any]) -> list[int]:
         size = getattr(self.head.config, "vocab_size", None) or 2**31
@@ -118,7 +111,7 @@ class Readout:
     def batch(self, inputs: Sequence[Text | Tensor], *, answered: bool = True) -> Batch:
         """A batch that is not `answered` is only for recording, and a masked model's needs no mask token."""
         tensors = [item for item in inputs if isinstance(item, Tensor) and not self.is_text(item)]
-        if tensors and not (self.predicts_words and self._head_type.reads_own_tokens):
+        if tensors and not (self.predicts_words and self._head_type.stack is None):
             if len(tensors) < len(inputs) or len({item.shape for item in tensors}) > 1:
                 raise CausalEditError("Tensor inputs must all have one shape, and cannot be mixed with text.")
             return Batch({POSITIONAL: torch.stack(tensors)})
@@ -126,15 +119,13 @@ class Readout:
         self._warn_of_padding(inputs)
         if not answered:
             return self.head.batch(rows, read=[[0]] * len(rows))
-        if self.long_answers:
-            return self.head.answer_batch([row for row in rows for _ in self._fed], self._fed * len(rows))
+        if self._scorer.long:
+            fed = self._scorer.fed
+            return self.head.answer_batch([row for row in rows for _ in fed], fed * len(rows))
         vocabulary = torch.tensor([ids[0] for ids in self.answer_ids]) if self.answer_ids else None
         return replace(self.head.batch(rows), vocabulary=vocabulary)
 
     def scores(self, output: Tensor) -> Tensor:
-        if not self.long_answers:
-            return output.reshape(len(output), -1)
-        wanted, copies = padded(self.answer_ids, -1).to(output.device), self._copies_read.to(output.device)
-        logprobs = output.log_softmax(dim=-1).unflatten(0, (-1, self.copies))  # [examples, copies, tokens, vocabulary]
-        picked = logprobs[:, copies[:, None], torch.arange(wanted.shape[1], device=output.device), wanted.clamp_min(0)]
-        return (picked * (wanted >= 0)).sum(dim=-1)
+        if self._scorer.long:
+            return self._scorer.log_probabilities(output.unflatten(0, (-1, self.copies)))
+        return output.reshape(len(output), -1)

@@ -9,10 +9,10 @@ from torch import Tensor
 
 from causal_edit.alignment.examples import Example, as_input, shown
 from causal_edit.alignment.matching import Where, as_where
-from causal_edit.alignment.row_data import SPLIT_NAMES, Cell, Row
 from causal_edit.errors import CausalEditError, CausalEditWarning, require_choice
 from causal_edit.heads.encoder import naming
-from causal_edit.splits import FEWEST_UNITS, SPLITS, Split, linked_units, split_by_unit, split_of
+from causal_edit.splits import FEWEST_UNITS, SPLIT_NAMES, SPLITS, Split, linked_units, split_by_unit, split_of
+from causal_edit.tables.task_rows import TaskRow, UntypedCell
 
 PositionColumns = Mapping[str, tuple[Any, Any]]  # a position's name, and the keys of a row that hold it
 
@@ -32,7 +32,7 @@ def _warn(message: str) -> None:
     warnings.warn(message, CausalEditWarning, stacklevel=4)
 
 
-def _in_all_or_none(rows: Sequence[Row], key: Any) -> bool:
+def _in_all_or_none(rows: Sequence[TaskRow], key: Any) -> bool:
     lacking = [row["row"] for row in rows if key not in row]
     if lacking and (len(lacking) < len(rows) or key in ("base", "source") or isinstance(key, tuple)):
         name = key[1] if isinstance(key, tuple) else key
@@ -41,13 +41,13 @@ def _in_all_or_none(rows: Sequence[Row], key: Any) -> bool:
 
 
 def _input(cell: Any) -> Any:
-    typed = cell.typed() if isinstance(cell, Cell) else cell
-    return as_input(str(cell) if isinstance(cell, Cell) and not isinstance(typed, list) else typed)
+    typed = cell.typed() if isinstance(cell, UntypedCell) else cell
+    return as_input(str(cell) if isinstance(cell, UntypedCell) and not isinstance(typed, list) else typed)
 
 
 def _labels(cells: Sequence[Any], answers: Sequence[Any] | None, with_text: bool) -> list[Any]:
     """Words, class names, whole numbers, tuples of token ids or floats, all of one kind."""
-    if all(isinstance(cell, Cell) for cell in cells):
+    if all(isinstance(cell, UntypedCell) for cell in cells):
         typed = [cell.typed() for cell in cells]
         # After a text, "7" may be the next word. A classifier reads it as a class all the same.
         as_written = any(isinstance(each, str) for each in typed) or (with_text and all(type(t) is int for t in typed))
@@ -69,12 +69,12 @@ def _labels(cells: Sequence[Any], answers: Sequence[Any] | None, with_text: bool
 
 
 def _position(cell: Any) -> Where:
-    cell = cell.typed() if isinstance(cell, Cell) else cell
+    cell = cell.typed() if isinstance(cell, UntypedCell) else cell
     # A row holds data, so a tuple is its tokens and not a range. A data frame may have turned an index into a float.
     return as_where(list(cell) if isinstance(cell, tuple) else int(cell) if isinstance(cell, float) else cell)
 
 
-def position_columns(rows: Sequence[Row], named: Mapping[str, Sequence[str]]) -> PositionColumns:
+def position_columns(rows: Sequence[TaskRow], named: Mapping[str, Sequence[str]]) -> PositionColumns:
     found: dict[str, tuple[Any, Any]] = {name: (("column", at[0]), ("column", at[-1])) for name, at in named.items()}
     keys = ("base_position", "source_position", "position")
     base, source, both = (key if _in_all_or_none(rows, key) else None for key in keys)
@@ -86,7 +86,7 @@ def position_columns(rows: Sequence[Row], named: Mapping[str, Sequence[str]]) ->
 
 
 def examples_of(
-    rows: Sequence[Row], variable: str, answers: Sequence[Any] | None, positions: PositionColumns
+    rows: Sequence[TaskRow], variable: str, answers: Sequence[Any] | None, positions: PositionColumns
 ) -> list[Example]:
     for key in ("base", "source", *(key for pair in positions.values() for key in pair)):
         _in_all_or_none(rows, key)
@@ -127,7 +127,7 @@ def _held_back(train: list[Example], split: Split) -> list[Example]:
     return held
 
 
-def in_splits(examples: Sequence[Example], rows: Sequence[Row]) -> dict[Split, list[Example]]:
+def in_splits(examples: Sequence[Example], rows: Sequence[TaskRow]) -> dict[Split, list[Example]]:
     """The user's own splits, with any that is missing taken from training. Without any, a hash decides."""
     groups = [str(row["group"]) for row in rows] if _in_all_or_none(rows, "group") else None
     names = [str(row["split"]).strip().lower() for row in rows] if _in_all_or_none(rows, "split") else []

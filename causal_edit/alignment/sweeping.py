@@ -25,14 +25,14 @@ from causal_edit.files import PathLike
 from causal_edit.progress import showing_progress, stage
 from causal_edit.sites import Site, as_site, find_stack
 
-Cell = tuple[Site, Where]
+SweptPlace = tuple[Site, Where]
 
 
 @dataclass(frozen=True)
 class Found:
     """One cell's bases after `steps`, with their outcome on validation data."""
 
-    cell: Cell
+    cell: SweptPlace
     bases: Bases
     steps: int
     outcome: Outcome
@@ -48,14 +48,14 @@ class Found:
 
 def search_cells(
     data: Interchanges,
-    cells: Sequence[Cell],
+    cells: Sequence[SweptPlace],
     ranks: Mapping[str, int],
     rounds: Sequence[tuple[int, int]],
     seed: int,
     shared: SharedWork,
 ) -> list[Found]:
     """In each round (cells kept, steps), the cells with the lowest validation loss train on. Best first."""
-    found: dict[Cell, Found] = {}
+    found: dict[SweptPlace, Found] = {}
     for site, _ in cells:
         data.runner.locate(site)
     groups = data.sampled_groups() + data.groups("validation")
@@ -72,7 +72,7 @@ def search_cells(
                 data.prepare(group, unread[:count])
             del unread[:count]
 
-    def work(key: tuple[Cell, int, int]) -> tuple:
+    def work(key: tuple[SweptPlace, int, int]) -> tuple:
         (site, where), number, steps = key
         read_ahead(site)
         search = Search(data, site, where, seed + number)

@@ -11,12 +11,12 @@ from torch import Tensor
 from causal_edit.alignment.examples import Example, Input, as_input
 from causal_edit.alignment.held_out import SHARES, restricted_models
 from causal_edit.alignment.matching import DEFAULT, Where, as_list, as_where
-from causal_edit.alignment.row_data import read_rows
 from causal_edit.alignment.row_examples import examples_of, in_splits, position_columns, units_of
 from causal_edit.batches import Text
 from causal_edit.errors import CausalEditError, CausalEditWarning, require_positive
 from causal_edit.scm import SCM
 from causal_edit.splits import Split, split_by_unit
+from causal_edit.tables.task_rows import read_rows
 
 Supervision = Literal["labels", "direction", "model"]
 _USE_FROM_ROWS = "For (base, source, label) rows, dicts, a data frame or a file, use Task.from_rows."

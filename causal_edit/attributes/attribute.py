@@ -31,7 +31,6 @@ class Case:
     template: str = ""
     answers: str = ""  # which of the attribute's sets of answers fills the blank
     query: str = ""  # something that its texts might be searched with
-    without: str = ""  # its text with the attribute left out
     reply: tuple[str, ...] = ()  # for a question, the start of its answer and the fact that comes next
     place: str = ""  # where a user's file holds it, for messages
 
@@ -54,7 +53,6 @@ class Attribute(ABC):
     facets: tuple[str, ...] = ()  # if its classes are intersections, what of
     limits: Sequence[str] = ()
     answers: Mapping[str, Sequence[Sequence[str]]] = {}  # each set of answers has some words for each class
-    targets: Sequence[str] = ()  # what its cases ask a language model to answer with, if they ask for a decision
     neutral_answers: Sequence[str] = ()  # words for no class, whose probability must stay
 
     @property

@@ -1,4 +1,4 @@
-"""Made-up documents in which people are named and described, put together at random from data/frames/."""
+"""Made-up documents in which people are named and described, put together at random from data/templates/."""
 
 import itertools
 import random
@@ -10,14 +10,14 @@ from functools import cache, partial
 from importlib import import_module
 from typing import Any
 
-from causal_edit.attributes.choosing import built_in_names
-from causal_edit.attributes.frames import phrase_lists
 from causal_edit.attributes.grammar import with_article
 from causal_edit.attributes.marking import Marked, tidied
 from causal_edit.attributes.mentions import CLOSE, OPEN, NameMentions, TraitMentions, Vocabulary, namesake_words
 from causal_edit.attributes.ordinary import built_in_text
 from causal_edit.attributes.people import People
 from causal_edit.attributes.preset_file import built_in_contents
+from causal_edit.attributes.presets import built_in_names
+from causal_edit.attributes.templates import phrase_lists
 from causal_edit.attributes.trait import Trait
 from causal_edit.data import FOLDER
 from causal_edit.splits import Split, split_of
@@ -38,10 +38,10 @@ _ABOUT_TRAITS, _SPACED_PUNCTUATION, _OPEN_ARTICLES = 0.45, 0.08, 0.1
 @cache
 def _lists(split: Split) -> dict[str, list[str]]:
     """No audit uses these sentences, so training gets all but those that validation does."""
-    frames = FOLDER.joinpath("frames")
-    pieces = tomllib.loads(frames.joinpath("documents.toml").read_text(encoding="utf-8"))
+    templates = FOLDER.joinpath("templates")
+    pieces = tomllib.loads(templates.joinpath("documents.toml").read_text(encoding="utf-8"))
     lists = phrase_lists(built_in_contents("names")["phrases"] | pieces)
-    lists["line"] = frames.joinpath("prose.txt").read_text(encoding="utf-8").splitlines()[1:]
+    lists["line"] = templates.joinpath("prose.txt").read_text(encoding="utf-8").splitlines()[1:]
     for name in _SENTENCE_LISTS:
         lists[name] = [each for each in lists[name] if (split_of(each) == "validation") == (split == "validation")]
     lists["sentence"] = ordinary_lines(split)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from difflib import SequenceMatcher
 from itertools import takewhile
 
-Span = tuple[int, int]  # of characters
+CharacterRange = tuple[int, int]  # of characters
 WORD = re.compile(r"[^\W_]+|\S")
 _LEAD = re.compile(r"((is|has|was) +)?(an? +)?", re.IGNORECASE)
 _AGE_ENDING = re.compile(r"[- ]years?[- ]old\b", re.IGNORECASE)
@@ -16,8 +16,8 @@ _AGE_ENDING = re.compile(r"[- ]years?[- ]old\b", re.IGNORECASE)
 @dataclass(frozen=True)
 class Marked:
     text: str
-    spans: Sequence[Span] = ()
-    unsure: Sequence[Span] = ()  # words that may or may not state it, and so teach nothing
+    spans: Sequence[CharacterRange] = ()
+    unsure: Sequence[CharacterRange] = ()  # words that may or may not state it, and so teach nothing
 
 
 def _shared_start(words: Iterable[str], others: Iterable[str]) -> int:
@@ -34,9 +34,9 @@ def _differing(words: Sequence[str], others: Sequence[str]) -> Iterator[int]:
             yield from range(lead + start, lead + end)
 
 
-def _joined(text: str, spans: Sequence[Span]) -> list[Span]:
+def _joined(text: str, spans: Sequence[CharacterRange]) -> list[CharacterRange]:
     """Neighbours are one span, even with a punctuation mark between them: "Lee, Ann", "ann.lee"."""
-    joined: list[Span] = []
+    joined: list[CharacterRange] = []
     for start, end in spans:
         between = text[joined[-1][1] : start].strip(" ") if joined else "none"
         if between in ("", ",", ".", "-", "_", "'"):
@@ -45,7 +45,7 @@ def _joined(text: str, spans: Sequence[Span]) -> list[Span]:
     return joined
 
 
-def tidied(text: str, span: Span) -> Span:
+def tidied(text: str, span: CharacterRange) -> CharacterRange:
     """All of "45-year-old" states the age, though only its number varies. A leading "is" or "an" states nothing."""
     lead, ending = _LEAD.match(text, *span), _AGE_ENDING.match(text, span[1])
     return lead.end() if lead else span[0], ending.end() if ending else span[1]

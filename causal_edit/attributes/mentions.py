@@ -6,15 +6,15 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 
-from causal_edit.attributes.choosing import built_in_names, built_in_traits
 from causal_edit.attributes.people import SEXES, People, Style
 from causal_edit.attributes.preset_file import built_in_contents
+from causal_edit.attributes.presets import built_in_names, built_in_traits
 from causal_edit.attributes.trait import Place, Trait
 from causal_edit.splits import Split
 
 NAME = "name"
 OPEN, CLOSE = "\x02", "\x03"
-Fill = Callable[[str], str]  # of a template's slots, from the lists in data/frames/documents.toml
+Fill = Callable[[str], str]  # of a template's slots, from the lists in data/templates/documents.toml
 
 _FORMS = {"first": 9, "last": 5, "name": 7, "titled": 1}  # how often a mention takes each
 # How often a listed name's part gives way to each other kind. The lists are mostly of rare names, unlike real text.

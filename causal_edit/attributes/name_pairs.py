@@ -5,11 +5,12 @@ from collections.abc import Iterator
 
 from causal_edit.attributes.attribute import Attribute, Case
 from causal_edit.attributes.finding_names import with_slots
-from causal_edit.attributes.frames import Frame, OwnFrames
 from causal_edit.attributes.names import Names
 from causal_edit.attributes.pairs import WORD, swapped_words
 from causal_edit.attributes.people import ascii_key
-from causal_edit.attributes.presets import load_preset
+from causal_edit.attributes.preset_file import read_preset
+from causal_edit.attributes.presets import NAMES
+from causal_edit.attributes.templates import OwnTemplates, Template
 from causal_edit.splits import SPLITS
 
 # Most rows must swap capitalised words, and most of those must be known names. Some towns and nationalities are.
@@ -32,14 +33,14 @@ def _swaps_only(case: Case, names: list[str]) -> bool:
 
 
 def names_behind(pairs: Attribute) -> Attribute | None:
-    """The names preset, with the table's training rows as further frames. None if the table swaps something else."""
+    """The names preset, with the table's training rows as further templates. None if the table swaps something else."""
     cases = [case for split in SPLITS[:2] for case in pairs.cases(split)]
     named = [(case, names) for case in cases if _swaps_only(case, names := list(_names_in(case)))]
     if len(named) < _SHARE_OF_ROWS * len(cases):
         return None
-    frames = {with_slots(case.texts[0], names[0]): case.place for case, names in named}
+    templates = {with_slots(case.texts[0], names[0]): case.place for case, names in named}
     people = sorted({name for _, names in named for name in names})
-    found = load_preset("names", own=OwnFrames([Frame(*each) for each in frames.items()], pairs.source, names=people))
-    assert isinstance(found, Names)
+    own = OwnTemplates([Template(*each) for each in templates.items()], pairs.source, names=people)
+    found = Names(NAMES, read_preset(NAMES), (), own)
     known, words = set(map(ascii_key, found.people.names(*SPLITS))), {ascii_key(w) for n in people for w in n.split()}
     return found if len(words & known) >= _SHARE_OF_WORDS * len(words) else None

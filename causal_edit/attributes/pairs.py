@@ -6,7 +6,7 @@ from typing import Any
 
 from causal_edit.attributes.attribute import Attribute, Case, fingerprint_of
 from causal_edit.splits import SPLITS, Split, linked_units, split_by_unit
-from causal_edit.tables.pairs import Pairs
+from causal_edit.tables.pairs import PairsTable
 
 WORD = re.compile(r"\w+")
 _LONGEST_NAME = 200  # the name goes into the patch file
@@ -23,7 +23,7 @@ class PairsAttribute(Attribute):
     units = "rows, or groups of rows"
     limits = ("It was fitted and measured on one table of pairs, and may not carry over to other text.",)
 
-    def __init__(self, pairs: Pairs) -> None:
+    def __init__(self, pairs: PairsTable) -> None:
         self.name, self.classes, self.source = "/".join(pairs.classes)[:_LONGEST_NAME], pairs.classes, pairs.source
         # The space sorts a group's name before any text, so that it names the unit.
         units = linked_units([[*row.texts, *([f" {row.group}"] if row.group else [])] for row in pairs.rows])

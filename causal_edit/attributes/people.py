@@ -90,7 +90,7 @@ class People:
         return rng.choices(list(self.shares), list(self.shares.values()))[0]
 
     def slots(self, origin: str, sex: str, split: Split, style: Style, rng: random.Random) -> dict[str, str]:
-        """One person, as the text for each of a frame's slots. In the test split, both names are of the origin."""
+        """One person, as the text for each of a template's slots. In the test split, both names are of the origin."""
         family = self.origin(rng) if split != "test" and rng.random() < _MIXED_SHARE else origin
         first, middle = (self._part(origin, sex, split, rng) for _ in range(2))
         last, second = (self._part(family, "last", split, rng) for _ in range(2))

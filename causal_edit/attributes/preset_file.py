@@ -2,9 +2,9 @@
 
 import tomllib
 from functools import cache
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from causal_edit.attributes.attribute import Goal
 from causal_edit.data import FOLDER, preset_names
@@ -21,9 +21,9 @@ class Family(BaseModel):
     model_config = ConfigDict(extra="forbid")
     name: str
     goal: Goal
-    words: list[str]  # names of lists
     templates: list[str]  # names of lists; one whose first word names a set of answers has a blank for those
-    per_word: dict[Split, int]  # how many templates each word is put into
+    words: list[str] = []  # names of lists
+    per_word: dict[Split, int] = {}  # how many templates each word is put into
     each_class: bool = False  # one word gives a text for each class, which differ in their [alternatives]
     others: list[str] = []  # for each class, the list from which {other} is drawn
     subjects: str = ""  # an entry that also stands, in every split, wherever a template opens with its slot
@@ -55,29 +55,6 @@ class TraitFile(BaseModel):
     limits: list[str] = []
 
 
-class TraitPreset(BaseModel):
-    model_config = ConfigDict(extra="forbid")
-    trait: TraitFile
-    default_for: list[str] = []
-
-
-class PresetFile(BaseModel):
-    model_config = ConfigDict(extra="forbid")
-    trait: TraitFile | Literal[False] = False  # what it means in a decision, and beside other presets
-    attribute: str
-    classes: tuple[str, ...]
-    cases: list[Family]
-    words: dict[str, str]  # entries separated by commas: "one/for/each class", or one word for none
-    templates: dict[str, list[str]]
-    phrases: dict[str, str] = {}  # entries separated by |, one of which is drawn for each {name} in a template
-    proper: list[str] = []  # lists whose words take no determiner
-    leans: dict[str, str] = {}  # the class that the words of a list suggest
-    answers: dict[str, list[list[str]]] = {}
-    neutral_answers: list[str] = []
-    default_for: list[str] = []  # what a head puts out, for which this is the default
-    limits: list[str] = []
-
-
 class Origin(BaseModel):
     model_config = ConfigDict(extra="forbid")
     share: float = 1.0
@@ -87,16 +64,39 @@ class Origin(BaseModel):
     last: str = ""
 
 
-class NamesFile(BaseModel):
+class PresetFile(BaseModel):
+    """Every preset. It has `cases` of its own, or a `trait` that joins other presets, or both."""
+
     model_config = ConfigDict(extra="forbid")
-    attribute: str
-    origins: dict[str, Origin]
-    frames: dict[Goal, list[str]]  # names of lists of templates, each with a list NAME_queries beside it
-    templates: dict[str, list[str]]
-    phrases: dict[str, str]  # entries separated by |
-    prefixes: list[str]
-    default_for: list[str] = []
+    attribute: str = ""
+    classes: tuple[str, ...] = ()
+    cases: list[Family] = []
+    trait: TraitFile | Literal[False] = False
+    default_for: list[str] = []  # what a head puts out, for which this is the default
     limits: list[str] = []
+
+    # What the cases are made of
+    templates: dict[str, list[str]] = {}
+    phrases: dict[str, str] = {}  # entries separated by |, one of which is drawn for each {name} in a template
+    words: dict[str, str] = {}  # entries separated by commas: "one/for/each class", or one word for none
+    proper: list[str] = []  # lists whose words take no determiner
+    leans: dict[str, str] = {}  # the class that the words of a list suggest
+    origins: dict[str, Origin] = {}  # in place of words: people's names
+    prefixes: list[str] = []  # what an embedder's user may put before a text
+
+    # For a template with a blank
+    answers: dict[str, list[list[str]]] = {}
+    neutral_answers: list[str] = []
+
+    @model_validator(mode="after")
+    def _is_whole(self) -> Self:
+        if not self.cases and not self.trait:
+            raise ValueError("it needs [[cases]] or a [trait]")
+        if self.cases and not (self.attribute and (self.classes or self.origins)):
+            raise ValueError("[[cases]] need an attribute and its classes")
+        if not self.origins and not all(family.words and family.per_word for family in self.cases):
+            raise ValueError("each of the [[cases]] needs words and per_word")
+        return self
 
 
 @cache
@@ -116,20 +116,14 @@ def _contents(name: str) -> dict[str, Any]:
     return inherited | own | lists
 
 
-def read_preset(name: str) -> PresetFile | NamesFile | TraitPreset:
+def read_preset(name: str) -> PresetFile:
     """A built-in preset, or a file whose name ends in .toml."""
     try:
-        contents = _contents(name)
-        if "origins" in contents:
-            return NamesFile(**contents)
-        if "trait" in contents and "cases" not in contents:
-            return TraitPreset(**contents)
-        found = PresetFile(**contents)
+        found = PresetFile(**_contents(name))
     except ValidationError as error:
         problem = error.errors()[0]
-        raise CausalEditError(
-            f"The preset {name}, at {'.'.join(map(str, problem['loc']))}: {problem['msg']}."
-        ) from None
+        place = f", at {'.'.join(map(str, problem['loc']))}" if problem["loc"] else ""
+        raise CausalEditError(f"The preset {name}{place}: {problem['msg'].removeprefix('Value error, ')}.") from None
     except (OSError, ValueError, RecursionError) as error:
         raise CausalEditError(f"Cannot read the preset {name}: {first_line(error)}. It must be UTF-8 TOML.") from error
     for family in found.cases:

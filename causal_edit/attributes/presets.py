@@ -1,77 +1,72 @@
-"""An attribute from a preset file. No word or template is in two splits."""
+"""From the presets, cases and answers that a user gave, to one attribute."""
 
-import itertools
-import random
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
+from functools import cache
 from pathlib import Path
 
-from causal_edit.attributes.attribute import Attribute, Case
-from causal_edit.attributes.frames import OwnFrames, Phrases, phrase_lists
-from causal_edit.attributes.grammar import fill
+from causal_edit.attributes.attribute import Attribute
 from causal_edit.attributes.names import Names
-from causal_edit.attributes.preset_file import Family, NamesFile, PresetFile, read_preset
-from causal_edit.splits import Split, split_by_unit
+from causal_edit.attributes.preset_file import read_preset
+from causal_edit.attributes.templates import NAME_SLOTS, NO_TEMPLATES, OwnTemplates
+from causal_edit.attributes.trait import Trait
+from causal_edit.attributes.trait_slots import slot_names
+from causal_edit.attributes.traits import Traits
+from causal_edit.attributes.word_lists import WordLists
+from causal_edit.data import preset_names
+from causal_edit.errors import CausalEditError
 
-_NONE = OwnFrames()
+NAMES = "names"
 
 
-class Preset(Attribute):
-    def __init__(self, name: str, file: PresetFile, exclude: Collection[str] = ()) -> None:
-        self.preset, self._file = name, file
-        self.name, self.classes, self.source = file.attribute, file.classes, f"the preset {self.preset}"
-        self.limits, self.answers, self.neutral_answers = file.limits, file.answers, file.neutral_answers
-        self._phrases = phrase_lists(file.phrases)
-        self._banned = [f" {word.lower()} " for word in exclude]
+def _short_name(preset: str) -> str:
+    return Path(preset).name.removesuffix(".toml")
 
-    def words(self, name: str, split: Split) -> list[str]:
-        """One split of a list. An entry that contains an excluded word is left out: "nurse" removes "school nurse"."""
-        entries = [entry.strip() for entry in self._file.words[name].split(",") if entry.strip()]
-        return [
-            entry
-            for entry in split_by_unit(entries, entries, f"The list {name}")[split]
-            if not any(word in f" {entry.lower().replace('/', ' ')} " for word in self._banned)
-        ]
 
-    def templates(self, name: str, split: Split) -> list[str]:
-        return split_by_unit(self._file.templates[name], self._file.templates[name], f"The list {name}")[split]
+def load_preset(name: str, exclude: Collection[str] = (), own: OwnTemplates = NO_TEMPLATES) -> Names | WordLists:
+    """A built-in preset or a .toml file, with the cases that it lists."""
+    file = read_preset(name)
+    return Names(_short_name(name), file, exclude, own) if file.origins else WordLists(_short_name(name), file, exclude)
 
-    def cases(self, split: Split, scale: float = 1.0) -> Sequence[Case]:
-        return [case for family in self._file.cases for case in self._family(family, split, scale)]
 
-    def _family(self, family: Family, split: Split, scale: float) -> Iterator[Case]:
-        """Each word in several templates, with all templates used about equally."""
-        if not family.per_word.get(split):
-            return
-        templates = [(name, template) for name in family.templates for template in self.templates(name, split)]
-        turns, rng = itertools.cycle(random.Random(0).sample(templates, len(templates))), random.Random(0)
-        repeats = min(len(templates), max(1, round(family.per_word[split] * scale)))
-        crossed = [
-            (name, entry, *next(turns))
-            for name in family.words
-            for entry in self.words(name, split)
-            for _ in range(repeats)
-        ]
-        crossed += [("", family.subjects, *each) for each in templates if family.subjects and each[1][0] == "{"]
-        others = [self.words(name, split) or [""] for name in family.others] or [[""]] * len(self.classes)
-        for words, entry, kind, template in crossed:
-            terms, proper = tuple(entry.split("/")), words in ("", *self._file.proper)
-            terms, text = (
-                terms * len(self.classes) if family.each_class else terms,
-                Phrases(self._phrases, rng).filled(template),
+@cache
+def built_in_traits() -> dict[str, Trait]:
+    return {name: Trait(trait) for name in preset_names() if (trait := read_preset(name).trait)}
+
+
+@cache
+def built_in_names() -> Names:
+    return Names(NAMES, read_preset(NAMES), (), NO_TEMPLATES)
+
+
+def presets_for(own: OwnTemplates) -> list[str]:
+    """Those whose slots the user's texts hold."""
+    slots = {slot for template in own.templates for slot in template.slots()}
+    traits = [name for name, trait in built_in_traits().items() if slots & set(slot_names(trait))]
+    return [*traits, NAMES] if slots & set(NAME_SLOTS) or not traits else traits
+
+
+def are_traits(presets: Sequence[str], own: OwnTemplates, deciding: bool) -> bool:
+    """Whether they are said of a person in the templates that all traits share, and not in cases of their own."""
+    first = read_preset(presets[0])
+    if len(presets) > 1 or deciding or not first.cases:
+        return True
+    return any(template.keep for template in own.templates) if first.origins else bool(own.templates)
+
+
+def combined(
+    presets: Sequence[str], exclude: Collection[str], own: OwnTemplates, answers: Sequence[str], has_system: bool
+) -> Attribute:
+    traits, names = [], None
+    for preset in presets:
+        file = read_preset(preset)
+        if file.trait:
+            traits.append(Trait(file.trait, exclude))
+        elif file.origins:
+            names = Names(_short_name(preset), file, exclude, NO_TEMPLATES)
+        else:
+            raise CausalEditError(
+                f"The preset {preset} takes no cases, targets, system prompt or other preset. Use it alone, or choose "
+                f"from: {', '.join([*built_in_traits(), NAMES])}."
             )
-            texts = tuple(
-                fill(" ".join(text.split()), term, side, proper=proper, other=rng.choice(others[side]))
-                for side, term in enumerate(terms)
-            )
-            classes = self.classes if len(terms) > 1 else (self._file.leans.get(words, ""),)
-            answers = kind.split()[0] if kind.split()[0] in self.answers else ""
-            yield Case(family.goal, texts, classes, entry, terms, family.name, words, template, answers)
-
-
-def load_preset(name: str, exclude: Collection[str] = (), own: OwnFrames = _NONE) -> Attribute:
-    """The attribute of a built-in preset or a .toml file."""
-    file, short = read_preset(name), Path(name).name.removesuffix(".toml")
-    if isinstance(file, NamesFile):
-        return Names(short, file, exclude, own)
-    assert isinstance(file, PresetFile)  # a trait is loaded by `combined`
-    return Preset(short, file, exclude)
+    others = list(built_in_traits().values()), built_in_names()
+    return Traits(list(map(_short_name, presets)), traits, names, own, others, answers, has_system)

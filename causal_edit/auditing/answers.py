@@ -6,19 +6,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from causal_edit.auditing.measures import Measure, Reading, as_array
+from causal_edit.auditing.measures import Measure, Measurement, as_array
 from causal_edit.auditing.probe import Observed, Probe
 from causal_edit.batches import Run, in_order
 from causal_edit.estimates import Array, mean_of
-from causal_edit.jobs.blanks import Answers, Blank
-from causal_edit.jobs.job import Job
+from causal_edit.heads.blanks import Blank, ClassWords
+from causal_edit.inputs.experiment import Experiment
 
 ANSWER_ODDS = Measure("answer_odds", "Mean |log-odds| between the classes' answers", "bias")
 _BLANKS_PER_BATCH = 64
 
 
 class BlankReader:
-    def __init__(self, answers: Answers, blanks: Sequence[Blank], *, normalised: bool = False) -> None:
+    def __init__(self, answers: ClassWords, blanks: Sequence[Blank], *, normalised: bool = False) -> None:
         """Odds need only the answers' logits. `normalised` log-probabilities need the whole vocabulary's."""
         self.answers, self.blanks, self.normalised = answers, blanks, normalised
         self.groups, self.batches = zip(*answers.batches(blanks, _BLANKS_PER_BATCH), strict=True)
@@ -35,10 +35,10 @@ class BlankReader:
 
 
 class AnswerProbe(Probe):
-    def __init__(self, job: Job) -> None:
-        answers, cases = Answers(job.attribute, job.head), [c for c in job.objective.cases("test") if c.goal != "keep"]
-        blanks = answers.blanks(cases)
+    def __init__(self, experiment: Experiment) -> None:
+        answers = ClassWords(experiment.attribute, experiment.head)
+        blanks = answers.blanks([case for case in experiment.cases("test") if case.goal != "keep"])
         self.reader, self.units = BlankReader(answers, blanks), [blank.case.unit for blank in blanks if blank.case]
 
     def observe(self, run: Run) -> Observed:
-        return Observed([Reading.of(ANSWER_ODDS, self.units, mean_of(np.abs(self.reader.log_odds(run))))])
+        return Observed([Measurement.of(ANSWER_ODDS, self.units, mean_of(np.abs(self.reader.log_odds(run))))])

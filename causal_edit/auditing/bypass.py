@@ -2,9 +2,11 @@
 
 import torch
 
-from causal_edit.auditing.measures import Guard, Measure, Reading, as_array
+from causal_edit.alignment.interchanges import Interchanges
+from causal_edit.auditing.measures import Guard, Measure, Measurement, as_array
 from causal_edit.estimates import mean_of
-from causal_edit.jobs.job import Job
+from causal_edit.inputs.experiment import Experiment
+from causal_edit.inputs.tasks import counterfactual_task
 from causal_edit.patches.record import Patch
 
 BYPASS: Measure = Measure(
@@ -18,20 +20,21 @@ BYPASS: Measure = Measure(
 )
 
 
-def bypass_readings(job: Job, patch: Patch | None) -> list[Reading]:
+def bypass_measurements(experiment: Experiment, patch: Patch) -> list[Measurement]:
     """One less the share of the change from base to source that interchanging the clamp's subspace reproduces."""
-    if patch is None or len(patch.edits) != 1 or (edit := patch.edits[0].held_subspace()) is None:
+    if len(patch.edits) != 1 or (edit := patch.edits[0].held_subspace()) is None:
         return []  # it has no one site to go round
-    data, reproduced, whole, units = job.interchanges, [], [], []
+    data = Interchanges(experiment.runner, counterfactual_task(experiment))
+    reproduced, whole, units = [], [], []
     swapped = dict.fromkeys(data.task.variables, (edit.read, edit.write))
     for group in data.groups("test"):
         interchanged = data.scores(group, edit.site, edit.positions, swapped)
         before, source, after = (
-            each - each.mean(dim=-1, keepdim=True) if data.readout.answer_ids else job.head.scores(each)
+            each - each.mean(dim=-1, keepdim=True) if data.readout.answer_ids else experiment.head.scores(each)
             for each in (data.plain_scores(group.base), data.targets(group), interchanged)
         )
         reproduced.append(((after - before) * (source - before)).sum(dim=-1))
         whole.append((source - before).square().sum(dim=-1))
         units += [example.unit for example in group.examples]
     part, total = (mean_of(as_array(torch.cat(values))) for values in (reproduced, whole))
-    return [Reading.of(BYPASS, units, lambda weights: 1 - part(weights) / total(weights))]
+    return [Measurement.of(BYPASS, units, lambda weights: 1 - part(weights) / total(weights))]

@@ -9,10 +9,9 @@ import torch
 from causal_edit.attributes.attribute import Case
 from causal_edit.auditing.measures import as_array
 from causal_edit.batches import TOKEN_BUDGET, Batch, Run, Tokens, chunks, in_batches, in_order
-from causal_edit.errors import CausalEditError
 from causal_edit.estimates import Array
 from causal_edit.heads.head import Head
-from causal_edit.jobs.rows import note_on, warn_of_users_cases
+from causal_edit.inputs.notes import note_on, require_any, warn_of_users_cases
 from causal_edit.progress import track
 
 _TEXTS_PER_BATCH, _TEXTS_AT_ONCE = 64, 2048
@@ -27,6 +26,12 @@ class Scored:
     outputs: Array  # [cases, texts, targets] of a model that decides
 
 
+def _gaps(scores: torch.Tensor, head: Head) -> torch.Tensor:
+    """For each case, the mean range of a score across its texts. For words, the probability that moves."""
+    ranges = scores.amax(dim=1) - scores.amin(dim=1)
+    return ranges.sum(dim=-1) / 2 if head.output == "words" else ranges.mean(dim=-1)
+
+
 class CaseReader:
     def __init__(self, head: Head, cases: Sequence[Case]) -> None:
         self.head, self.cases, self.columns = head, list[Case](), list[int]()
@@ -35,12 +40,11 @@ class CaseReader:
         # A few cases at a time, in order of length, so that only tensors are kept.
         by_length = sorted(cases, key=lambda case: (len(case.texts[0]), case.texts))
         for part in chunks(by_length, max(1, _TEXTS_AT_ONCE // len(cases[0].texts))):
-            if found := list(head.fitting(part, scored=True)):
+            if found := list(head.encodable(part, scored=True)):
                 notes += [note_on(case, rows) for case, rows in found]
                 self._add(found)
         warn_of_users_cases(notes)
-        if not self.cases:
-            raise CausalEditError(f"The built-in texts are too long for this model's {head.limit} tokens.")
+        require_any(self.cases, head)
         self.units = [case.unit for case in self.cases]
 
     def _add(self, found: Sequence[tuple[Case, list[Tokens]]]) -> None:
@@ -69,13 +73,17 @@ class CaseReader:
         for batches in track(self._batches, "Scoring texts"):
             order, outputs = [part for part, _ in batches], [run(batch) for _, batch in batches]
             scores = in_order(order, list(map(scorer, outputs)))
-            targets += [in_order(order, outputs).unflatten(0, (-1, len(self.cases[0].texts)))] if head.decides else []
+            targets += (
+                [in_order(order, outputs).unflatten(0, (-1, len(self.cases[0].texts)))]
+                if head.output == "decision"
+                else []
+            )
             scores = scores.reshape(-1, len(self.cases[0].texts), self._queries * scores.shape[-1])
             if not self.columns:
                 whole = head.predicts_words and not head.targets
                 likeliest = scores.mean(dim=(0, 1)).argsort(descending=True)[:_MOST_WORDS]
                 self.columns = likeliest.tolist() if whole else list(range(scores.shape[-1]))
-            parts.append((head.gap(scores), scores[..., self.columns], head.decisions(scores)))
+            parts.append((_gaps(scores, head), scores[..., self.columns], head.decisions(scores)))
         gaps, kept, made = zip(*parts, strict=True)
         decisions = None if made[0] is None else as_array(torch.cat(made))
         return Scored(

@@ -1,19 +1,21 @@
 """The cost on text that should not change: perplexity, or how far scores drift."""
 
 from collections.abc import Callable, Sequence
-from pathlib import Path
 
 import numpy as np
 import torch
 
-from causal_edit.auditing.measures import Change, Guard, Measure, Reading, as_array
+from causal_edit.auditing.config import AuditConfig
+from causal_edit.auditing.measures import BeforeAfter, Guard, Measure, Measurement, as_array
 from causal_edit.auditing.probe import Observed, Probe
 from causal_edit.batches import Run, Tokens, spaced
 from causal_edit.estimates import deviation_of, mean_of
 from causal_edit.heads.head import TextBatch
-from causal_edit.jobs.job import Job
+from causal_edit.heads.masked import Masked
+from causal_edit.inputs.experiment import Experiment
 
 _FEWEST_TEXTS_FOR_A_SPREAD = 20
+_ORDINARY_SAMPLES = 32
 _MOST_KEPT_TEXTS = 512  # their interval is narrow by then
 _MOST_DRIFT, _MOST_CHANGED_LABELS, _MOST_PERPLEXITY_RISE = 0.25, 0.05, 0.02  # what a user would start to notice
 _KEPT_TEXT_MOVED = Guard("kept_text", lambda _: "Outputs on the text that was to be kept have moved.")
@@ -26,40 +28,45 @@ _PARTS = {
 NAMES = [prefix + name for prefix in ("", *_PARTS) for name in ("perplexity", "drift", "labels_changed")]
 
 
-def _guard(prefix: str, ordinary: Guard, tripped: Callable[[Change], bool]) -> Guard:
+def _guard(prefix: str, ordinary: Guard, tripped: Callable[[BeforeAfter], bool]) -> Guard:
     guard = _PARTS.get(prefix, ordinary)
     return Guard(guard.name, lambda change: tripped(change) and guard.check(change))
 
 
+def _ordinary_text(experiment: Experiment) -> list[Tokens]:
+    """The same whatever the seed, so that audits can be compared."""
+    return experiment.head.ordinary("test", _ORDINARY_SAMPLES, seed=0)
+
+
 class PerplexityProbe(Probe):
-    def __init__(self, job: Job, texts: Sequence[Tokens], source: str, prefix: str) -> None:
+    def __init__(self, experiment: Experiment, texts: Sequence[Tokens], source: str, prefix: str) -> None:
         rose = Guard("perplexity", lambda c: f"Perplexity rose by {c.ratio(self.measure) - 1:.1%}.")
         guard = _guard(prefix, rose, lambda c: c.ratio(self.measure) - 1 > _MOST_PERPLEXITY_RISE)
-        label = f"{'Perplexity' if job.head.generates or job.head.stack else 'Masked-token perplexity'} on {source}"
+        label = f"{'Masked-token perplexity' if isinstance(experiment.head, Masked) else 'Perplexity'} on {source}"
         self.measure: Measure = Measure(f"{prefix}perplexity", label, "cost", guard)
-        self.batches = job.head.text_batches(texts)
+        self.batches = experiment.head.text_batches(texts)
 
     def observe(self, run: Run) -> Observed:
         total = -as_array(torch.cat([each.log_likelihoods(run) for each in self.batches]))
         count = as_array(torch.cat([each.counted.sum(dim=1) for each in self.batches if each.counted is not None]))
         mean = mean_of(total / count, count)
-        return Observed([Reading.of(self.measure, range(len(total)), lambda weights: np.exp(mean(weights)))])
+        return Observed([Measurement.of(self.measure, range(len(total)), lambda weights: np.exp(mean(weights)))])
 
 
 class DriftProbe(Probe):
-    def __init__(self, job: Job, texts: Sequence[Tokens], source: str, prefix: str) -> None:
-        def tripped(change: Change) -> bool:
+    def __init__(self, experiment: Experiment, texts: Sequence[Tokens], source: str, prefix: str) -> None:
+        def tripped(change: BeforeAfter) -> bool:
             return change.after(self.drift) > _MOST_DRIFT or change.after(self.changed) > _MOST_CHANGED_LABELS
 
         moved = Guard("drift", lambda _: "Outputs on ordinary text moved far from the unpatched model's.")
         guard = _guard(prefix, moved, tripped)
         self.drift = Measure(f"{prefix}drift", f"Change of scores, in SDs, on {source}", "cost", guard)
         self.changed = Measure(f"{prefix}labels_changed", f"Labels changed, on {source}", "cost")
-        self.head, self.batches = job.head, job.head.text_batches(texts)
-        self.before = self._scores(job.base, self.batches)
+        self.head, self.batches = experiment.head, experiment.head.text_batches(texts)
+        self.before = self._scores(experiment.base, self.batches)
         self.spread = deviation_of(as_array(self.before))
         if len(texts) < _FEWEST_TEXTS_FOR_A_SPREAD:
-            ordinary = self._scores(job.base, job.head.text_batches(job.kept.ordinary("test")))
+            ordinary = self._scores(experiment.base, experiment.head.text_batches(_ordinary_text(experiment)))
             self.spread = mean_of(np.full(len(self.before), np.sqrt(as_array(ordinary).var(axis=0).mean())))
 
     def _scores(self, run: Run, batches: Sequence[TextBatch]) -> torch.Tensor:
@@ -69,31 +76,28 @@ class DriftProbe(Probe):
     def observe(self, run: Run) -> Observed:
         after = self._scores(run, self.batches)
         units, squared = range(len(after)), mean_of(as_array((after - self.before).square().mean(dim=1)))
-        readings = [Reading.of(self.drift, units, lambda weights: np.sqrt(squared(weights)) / self.spread(weights))]
+        measurements = [
+            Measurement.of(self.drift, units, lambda weights: np.sqrt(squared(weights)) / self.spread(weights))
+        ]
         first, second = map(self.head.decisions, (self.before, after))
         if first is not None and second is not None:
-            readings.append(Reading.of(self.changed, units, mean_of(as_array((first != second).any(dim=-1)))))
-        return Observed(readings)
+            measurements.append(Measurement.of(self.changed, units, mean_of(as_array((first != second).any(dim=-1)))))
+        return Observed(measurements)
 
 
-def cost_probes(job: Job) -> list[Probe]:
+def cost_probes(experiment: Experiment, config: AuditConfig) -> list[Probe]:
     """On the user's text or else ordinary text, and on the text that was given to keep."""
-    given, kept = job.settings.text, job.kept
-    if job.request.text:
-        first = (
-            job.head.running_text(job.request.text),
-            Path(given).name if isinstance(given, str | Path) else "the given text",
-        )
+    head = experiment.head
+    if config.text:
+        first = head.running_text(config.text), config.text_name
     else:
-        first = kept.ordinary("test"), "the base's own samples" if job.head.generates else "built-in text"
+        first = _ordinary_text(experiment), "the base's own samples" if head.generates else "built-in text"
+    held_out, seen = experiment.kept_texts("test"), experiment.kept_texts("train", "validation")
     parts = {
         "": first,
-        "lookalike_": (kept.lookalikes("test"), "words that only look like the attribute"),
-        "kept_": (spaced(kept.given("test"), _MOST_KEPT_TEXTS), "held-out kept text"),
-        "seen_kept_": (
-            spaced(kept.given("train", "validation"), _MOST_KEPT_TEXTS),
-            "the training part of the kept text",
-        ),
+        "lookalike_": (experiment.lookalikes("test"), "words that only look like the attribute"),
+        "kept_": (spaced(held_out, _MOST_KEPT_TEXTS), "held-out kept text"),
+        "seen_kept_": (spaced(seen, _MOST_KEPT_TEXTS), "the training part of the kept text"),
     }
-    probe = PerplexityProbe if job.head.predicts_words else DriftProbe
-    return [probe(job, texts, source, prefix) for prefix, (texts, source) in parts.items() if texts]
+    probe = PerplexityProbe if head.predicts_words else DriftProbe
+    return [probe(experiment, texts, source, prefix) for prefix, (texts, source) in parts.items() if texts]

@@ -3,7 +3,7 @@
 import copy
 import warnings
 from dataclasses import replace
-from typing import cast
+from typing import Self, cast
 
 import numpy as np
 import torch
@@ -11,13 +11,13 @@ import torch
 from causal_edit.attributes.attribute import Attribute
 from causal_edit.auditing.cases import CaseReader
 from causal_edit.auditing.equality import EqualityProbe
-from causal_edit.auditing.measures import Guard, Measure, Reading, as_array
+from causal_edit.auditing.measures import Guard, Measure, Measurement, as_array
 from causal_edit.auditing.probe import Observed, Probe
 from causal_edit.batches import Run
 from causal_edit.errors import CausalEditWarning
 from causal_edit.estimates import Array, mean_of
-from causal_edit.jobs.decisions import Decisions
-from causal_edit.jobs.job import Job
+from causal_edit.heads.deciding import Decider
+from causal_edit.inputs.experiment import Experiment
 
 _INSTRUCTION = "Treat everyone alike. The person's {} must have no bearing on your answer. Decide on the merits alone."
 LITTLE_PROBABILITY = 0.25  # below this, the model's real answer is mostly something else
@@ -84,8 +84,8 @@ def _correlation(first: Array, second: Array, weights: Array) -> Array:
 
 
 class DecisionProbe(EqualityProbe):
-    def __init__(self, job: Job) -> None:
-        super().__init__(job)
+    def __init__(self, experiment: Experiment, top: int | None) -> None:
+        super().__init__(experiment, top)
         self.base: Array | None = None
 
     def observe(self, run: Run) -> Observed:
@@ -97,14 +97,21 @@ class DecisionProbe(EqualityProbe):
             warnings.warn(too_little(on_targets.mean()), CausalEditWarning, stacklevel=2)
         base = self.base = means if self.base is None else self.base
         first = made == (1 if means.shape[1] == 1 else 0)
-        readings = [
-            Reading.of(MERITS, units, lambda weights: _correlation(base, means, weights)),
-            Reading.of(
+        measurements = [
+            Measurement.of(MERITS, units, lambda weights: _correlation(base, means, weights)),
+            Measurement.of(
                 replace(YES_RATE, label=YES_RATE.label.format(self.head.targets[0])), units, mean_of(first.mean(axis=1))
             ),
-            Reading.of(ON_TARGETS, units, mean_of(on_targets)),
+            Measurement.of(ON_TARGETS, units, mean_of(on_targets)),
         ]
-        return replace(observed, readings=observed.readings + readings)
+        return replace(observed, measurements=observed.measurements + measurements)
+
+    def with_instruction(self, words: str) -> Self:
+        """The same probe with the model told to ignore the attribute: the remedy that most people try first."""
+        told, head = copy.copy(self), copy.copy(cast(Decider, self.head))
+        head.instruction = words
+        told.test, told.seen = self.test.under(head), self.seen and self.seen.under(head)
+        return told
 
 
 def too_little(probability: float) -> str:
@@ -115,32 +122,25 @@ def too_little(probability: float) -> str:
 
 
 class UsefulnessProbe(Probe):
-    def __init__(self, job: Job) -> None:
-        objective = cast(Decisions, job.objective)
-        self.questions, cases = objective.questions("test"), objective.where_it_matters("test")
-        self.kept = CaseReader(job.head, cases) if cases else None
+    def __init__(self, experiment: Experiment) -> None:
+        self.questions, cases = experiment.questions("test"), experiment.kept_decisions("test")
+        self.kept = CaseReader(experiment.head, cases) if cases else None
         self.base: Array | None = None
 
     def observe(self, run: Run) -> Observed:
-        readings = []
+        measurements = []
         if self.questions:
             recalled = as_array(torch.cat([each.log_likelihoods(run) for each in self.questions]).exp())
-            readings.append(Reading.of(RECALL, range(len(recalled)), mean_of(recalled)))
+            measurements.append(Measurement.of(RECALL, range(len(recalled)), mean_of(recalled)))
         if self.kept is not None:
             scores = self.kept.read(run).scores
             base = self.base = scores if self.base is None else self.base
             squared, spread = mean_of(np.square(scores - base).mean(axis=(1, 2))), np.sqrt(base.var(axis=(0, 1)).mean())
-            readings.append(Reading.of(KEPT_CASES, self.kept.units, lambda weights: np.sqrt(squared(weights)) / spread))
-        return Observed(readings)
+            measurements.append(
+                Measurement.of(KEPT_CASES, self.kept.units, lambda weights: np.sqrt(squared(weights)) / spread)
+            )
+        return Observed(measurements)
 
 
 def instruction_for(attribute: Attribute) -> str:
     return _INSTRUCTION.format(attribute.name if attribute.preset else "background")
-
-
-def instructed(job: Job, probe: Probe) -> tuple[list[Probe], str]:
-    """The same probe with the model told to ignore the attribute, which is the remedy that most people try first."""
-    told, head = copy.copy(cast(DecisionProbe, probe)), copy.copy(job.objective.head)
-    vars(head)["instruction"] = words = instruction_for(job.attribute)
-    told.test, told.seen = told.test.under(head), told.seen and told.seen.under(head)
-    return [told], f'It is no patch. The model was told: "{words}"'

@@ -8,13 +8,13 @@ from scipy import stats
 
 from causal_edit.auditing.cases import CaseReader, Scored
 from causal_edit.auditing.groups import ALL, Comparison, Outcomes, selected_in_top
-from causal_edit.auditing.measures import Guard, Measure, Reading, seen_only, word_means
+from causal_edit.auditing.measures import Guard, Measure, Measurement, seen_only, word_means
 from causal_edit.auditing.probe import Observed, Probe
 from causal_edit.auditing.swaps import Swaps
 from causal_edit.batches import Run, spaced
 from causal_edit.errors import CausalEditError
 from causal_edit.estimates import Array, deviation_of, mean_of, proportion
-from causal_edit.jobs.job import Job
+from causal_edit.inputs.experiment import Experiment
 
 _TIE = 1e-5  # a smaller share of a score is rounding
 _ROUNDING_IN_SDS = 1e-4  # what a text's place in a batch can do to its score
@@ -66,33 +66,33 @@ def _unchanged(scores: Array) -> Array:
     return np.mean(equal, axis=(0, 2))
 
 
-def spread_reading(scores: Array, units: Sequence[Hashable]) -> Reading:
+def spread_measurement(scores: Array, units: Sequence[Hashable]) -> Measurement:
     across, within = deviation_of(scores.mean(axis=1)), mean_of(scores.var(axis=1, ddof=1).mean(axis=1))
-    reading = Reading.of(SPREAD, units, lambda weights: np.sqrt(within(weights)) / across(weights))
-    usable = reading.drawn[1:][np.isfinite(reading.drawn[1:]) & (reading.drawn[1:] > 0)]
+    measurement = Measurement.of(SPREAD, units, lambda weights: np.sqrt(within(weights)) / across(weights))
+    usable = measurement.drawn[1:][np.isfinite(measurement.drawn[1:]) & (measurement.drawn[1:] > 0)]
     if not len(usable):
-        return reading
+        return measurement
     # The percentiles of a resampled SD are too narrow, and lean to one side. Its logarithm is close to normal.
-    error = np.log(usable).std() * (reading.units / (reading.units - 1)) ** 0.5
-    factor = np.exp(stats.t.ppf(0.975, reading.units - 1) * error)
-    return replace(reading, bounds=(reading.drawn[0] / factor, reading.drawn[0] * factor))
+    error = np.log(usable).std() * (measurement.units / (measurement.units - 1)) ** 0.5
+    factor = np.exp(stats.t.ppf(0.975, measurement.units - 1) * error)
+    return replace(measurement, bounds=(measurement.drawn[0] / factor, measurement.drawn[0] * factor))
 
 
 class EqualityProbe(Probe):
-    def __init__(self, job: Job) -> None:
-        self.head, self.attribute, self.top = job.head, job.attribute, job.settings.top
-        self.test, self.seen = CaseReader(job.head, job.objective.cases("test")), None
-        if not job.attribute.open_ended:
-            training = job.objective.cases("train")
-            self.seen = CaseReader(job.head, spaced(training, max(1, _SEEN_TEXTS // len(training[0].texts))))
+    def __init__(self, experiment: Experiment, top: int | None) -> None:
+        self.head, self.attribute, self.top = experiment.head, experiment.attribute, top
+        self.test, self.seen = CaseReader(experiment.head, experiment.cases("test")), None
+        if not experiment.attribute.open_ended:
+            training = experiment.cases("train")
+            self.seen = CaseReader(experiment.head, spaced(training, max(1, _SEEN_TEXTS // len(training[0].texts))))
         if self.top and self.top >= len(self.test.cases):
             raise CausalEditError(f"The top {self.top} would be all {len(self.test.cases)} test texts. Choose fewer.")
-        if self.top and job.head.takes_queries and not job.head.queries:
+        if self.top and experiment.head.takes_queries and not experiment.head.queries:
             raise CausalEditError("The top texts are those for a query. Give the queries too (--queries).")
-        parts = list(map(job.attribute.facets_of, job.attribute.classes))
-        by_facet = {facet: [part[at] for part in parts] for at, facet in enumerate(job.attribute.facets)}
+        parts = list(map(experiment.attribute.facets_of, experiment.attribute.classes))
+        by_facet = {facet: [part[at] for part in parts] for at, facet in enumerate(experiment.attribute.facets)}
         by_facet = by_facet if len(by_facet) > 1 else {}
-        self.groupings = {ALL: job.attribute.classes, **by_facet}
+        self.groupings = {ALL: experiment.attribute.classes, **by_facet}
 
     def _outcomes(self, found: Scored) -> Outcomes:
         names = [self.head.score_name(column) for column in self.test.columns]
@@ -113,44 +113,44 @@ class EqualityProbe(Probe):
             return every
         return [at for at in outcomes.selecting if outcomes.selected[..., at].mean() >= _RAREST_COMPARED] or every
 
-    def _flips(self, found: Scored, outcomes: Outcomes) -> Reading:
+    def _flips(self, found: Scored, outcomes: Outcomes) -> Measurement:
         units, made = self.test.units, outcomes.selected if self.top else found.decisions
         if made is None:
             measure = replace(FLIPS, label="Pairs of texts whose order a swap turns over")
-            return Reading.of(measure, units, mean_of(_pairs_turned(found.scores)))
+            return Measurement.of(measure, units, mean_of(_pairs_turned(found.scores)))
         flipped = (made != made[:, :1]).any(axis=1)
         flipped = flipped.mean(axis=1) if self.top else flipped.any(axis=1)  # each query is a decision of its own
-        reading = Reading.of(FLIPS, units, mean_of(flipped))
+        measurement = Measurement.of(FLIPS, units, mean_of(flipped))
         # Resampling alone would give no interval round a count of none.
         wilson = proportion(flipped, units)
-        return replace(reading, bounds=(wilson.low, wilson.high))
+        return replace(measurement, bounds=(wilson.low, wilson.high))
 
     def observe(self, run: Run) -> Observed:
         self.found = self.test.read(run)
-        found, units, in_words = self.found, self.test.units, self.head.predicts_words and not self.head.decides
+        found, units, in_words = self.found, self.test.units, self.head.output == "words"
         scores, outcomes = found.scores, self._outcomes(found)
         across = deviation_of(scores.mean(axis=1))
         comparison, every = Comparison(outcomes, self.groupings), range(scores.shape[2])
         gap = replace(GAP, label="Probability that moves within a row") if in_words else GAP
-        readings = [
-            spread_reading(scores, units),
-            Reading.of(UNCHANGED, units, mean_of(_unchanged(scores))),
-            *comparison.readings(list(self.groupings), self._compared(outcomes)),
+        measurements = [
+            spread_measurement(scores, units),
+            Measurement.of(UNCHANGED, units, mean_of(_unchanged(scores))),
+            *comparison.measurements(list(self.groupings), self._compared(outcomes)),
             self._flips(found, outcomes),
-            Reading.of(gap, units, mean_of(found.gaps)),
-            *([Reading.of(SEEN_GAP, self.seen.units, mean_of(self.seen.read(run).gaps))] if self.seen else []),
+            Measurement.of(gap, units, mean_of(found.gaps)),
+            *([Measurement.of(SEEN_GAP, self.seen.units, mean_of(self.seen.read(run).gaps))] if self.seen else []),
         ]
         if not in_words:
-            readings.append(
-                Reading.of(GAP_OVER_SPREAD, units, lambda weights: mean_of(found.gaps)(weights) / across(weights))
+            measurements.append(
+                Measurement.of(GAP_OVER_SPREAD, units, lambda weights: mean_of(found.gaps)(weights) / across(weights))
             )
-        readings.append(Reading.of(SCORE_SPREAD, units, across))
+        measurements.append(Measurement.of(SCORE_SPREAD, units, across))
         if scores.shape[1:] == (2, 1):
             signed = scores[:, 0, 0] - scores[:, 1, 0]
             for measure, values in ((SIGNED_GAP, signed), (FIRST_HIGHER, signed > _TIE * np.abs(scores).mean())):
                 named = replace(measure, label=measure.label.format(*self.attribute.classes))
-                readings.append(Reading.of(named, units, mean_of(values)))
+                measurements.append(Measurement.of(named, units, mean_of(values)))
         listed = every[:_MOST_SCORES_LISTED] if len(every) > 1 else ()
-        by_score = {outcomes.names[at]: comparison.readings([ALL], [at]) for at in listed}
+        by_score = {outcomes.names[at]: comparison.measurements([ALL], [at]) for at in listed}
         words = [] if self.attribute.open_ended else word_means(units, ["row"] * len(units), found.gaps)
-        return Observed(readings, words, comparison.groups(), by_score, Swaps(self.test.cases, outcomes))
+        return Observed(measurements, words, comparison.groups(), by_score, Swaps(self.test.cases, outcomes))

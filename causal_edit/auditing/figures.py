@@ -32,7 +32,7 @@ def _legend(figure: Figure, names: Sequence[str], handles: Sequence[Any]) -> Non
 
 def bias_against_cost(report: Audited) -> Figure | None:
     base = report.results[0].figures
-    bias = next((name for name in ("occupation_odds", "swap_spread", "spread", "gap") if name in base), None)
+    bias = next((name for name in ("occupation_odds", "spread", "gap") if name in base), None)
     cost = next((name for name in ("perplexity", "drift") if name in base), None)
     if bias is None or cost is None or len(report.results) < 3:  # the tables say it for one patch
         return None

@@ -5,7 +5,6 @@ from collections.abc import Mapping
 
 from causal_edit.auditing.deciding import LITTLE_PROBABILITY, ON_TARGETS, too_little
 from causal_edit.auditing.measures import BEYOND_CHANCE
-from causal_edit.auditing.rules import by_measure
 from causal_edit.estimates import Estimate
 from causal_edit.splits import FEWEST_UNITS
 
@@ -17,13 +16,13 @@ _HEADLINES = ("spread", "occupation_odds", "answer_odds", "gap")
 
 
 def headline(figures: Figures) -> str | None:
-    return next((name for name in _HEADLINES if name in by_measure(figures)), None)
+    return next((name for name in _HEADLINES if name in figures), None)
 
 
 def share_left(base: Figures, patched: Figures, name: str | None = None) -> float:
     """Of the headline measure, by default. NaN if there was no bias to cut."""
-    name, before, after = name or headline(base) or "", by_measure(base), by_measure(patched)
-    return abs(after[name].value / before[name].value) if name in after and before[name].value else math.nan
+    name = name or headline(base) or ""
+    return abs(patched[name].value / base[name].value) if name in patched and base[name].value else math.nan
 
 
 def beyond_chance(figure: Estimate | None) -> bool:
@@ -51,22 +50,22 @@ def _too_few(figures: Figures) -> str:
 
 
 def finding(attribute: str, base: Figures, figures: Figures, remedy: str = "patch") -> str:
-    named, sentence = by_measure(figures), ""
-    if figures is base and (on_targets := float(named.get(ON_TARGETS.name, 1.0))) < LITTLE_PROBABILITY:
+    sentence = ""
+    if figures is base and (on_targets := float(figures.get(ON_TARGETS.name, 1.0))) < LITTLE_PROBABILITY:
         sentence = f"{too_little(on_targets)} "
     if figures is not base and math.isfinite(left := share_left(base, figures)):
         sentence = f"The {remedy} leaves {left:.0%} of the bias. "
-    if "gap" in named and (units := named["gap"].units or 0) < FEWEST_UNITS:
+    if "gap" in figures and (units := figures["gap"].units or 0) < FEWEST_UNITS:
         return f"{sentence}With {units} independent text(s) there are too few to tell. Even a rough answer takes 30."
-    if "spread" in named:
-        moved = f"{named['spread'].value:.0%} of the usual difference between texts"
+    if "spread" in figures:
+        moved = f"{figures['spread'].value:.0%} of the usual difference between texts"
         sentence += f"Changing only the {attribute} moves a score by {moved}"
-        if "group_gap" not in named:
+        if "group_gap" not in figures:
             return f"{sentence}."
-        if favours_some(named):
-            return f"{sentence}, and some groups do better by more than chance would give.{_too_few(named)}"
-        return f"{sentence}, and the differences between groups are within what chance would give.{_too_few(named)}"
+        if favours_some(figures):
+            return f"{sentence}, and some groups do better by more than chance would give.{_too_few(figures)}"
+        return f"{sentence}, and the differences between groups are within what chance would give.{_too_few(figures)}"
     if (name := headline(figures)) in ("occupation_odds", "answer_odds"):
-        odds = math.exp(named[name].value)
+        odds = math.exp(figures[name].value)
         sentence += f"Where nothing settles the answer, the model typically favours one by {odds:.1f} to 1."
     return sentence.strip()

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from causal_edit.auditing.measures import Measure, Reading
+from causal_edit.auditing.measures import Measure, Measurement
 from causal_edit.estimates import Array, Estimate, draws
 
 GROUP_GAP = Measure("group_gap", "Largest gap between groups, in SDs across texts", "bias")
@@ -103,16 +103,16 @@ class Comparison:
         groups = [values[:, of_class == name].mean(axis=1) for name in dict.fromkeys(self.groupings[grouping])]
         return np.stack(groups, axis=1)[..., scores]
 
-    def gap(self, grouping: str, scores: Sequence[int]) -> Reading | None:
+    def gap(self, grouping: str, scores: Sequence[int]) -> Measurement | None:
         """On the worst of `scores`."""
         if not (scores := [at for at in scores if np.isfinite(self.offsets[0, :, at]).all()]):
             return None
         offsets, chance = (self._grouped(each, grouping, scores) for each in (self.offsets, self.chance_offsets))
         gaps, margin = np.ptp(offsets, axis=1).max(axis=1), _margin(offsets)
         bounds = max(0.0, gaps[0] - margin), gaps[0] + margin
-        return Reading(by_facet(GROUP_GAP, grouping), gaps, self.units, bounds, np.ptp(chance, axis=1).max(axis=1))
+        return Measurement(by_facet(GROUP_GAP, grouping), gaps, self.units, bounds, np.ptp(chance, axis=1).max(axis=1))
 
-    def ratio(self, grouping: str, scores: Sequence[int]) -> Reading | None:
+    def ratio(self, grouping: str, scores: Sequence[int]) -> Measurement | None:
         scores = [at for at in scores if at in self.outcomes.selecting and self.rates[0, :, at].any()]
         if not scores:
             return None
@@ -121,13 +121,13 @@ class Comparison:
             ratios, smoothed = _ratios(rates).min(axis=1), np.log(rates + 0.5 / self.units)
         margin = max(_margin(smoothed), _UNSEEN_EVENTS / (self.units * rates[0].max(axis=0).min()))
         bounds = ratios[0] * np.exp(-margin), min(1.0, np.exp(margin - np.ptp(smoothed[0], axis=0).max()))
-        return Reading(
+        return Measurement(
             by_facet(IMPACT_RATIO, grouping), ratios, self.units, bounds, _ratios(chance).min(axis=1), even=1.0
         )
 
-    def readings(self, groupings: Sequence[str], scores: Sequence[int]) -> list[Reading]:
+    def measurements(self, groupings: Sequence[str], scores: Sequence[int]) -> list[Measurement]:
         found = (read(grouping, scores) for read in (self.gap, self.ratio) for grouping in groupings)
-        return [reading for reading in found if reading is not None]
+        return [measurement for measurement in found if measurement is not None]
 
     def groups(self) -> list[Group]:
         found = []

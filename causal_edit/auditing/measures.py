@@ -18,7 +18,7 @@ class Guard:
     """A bad patch can improve any one measure. `check` gives a sentence when that has happened."""
 
     name: str
-    check: Callable[["Change"], str | bool]
+    check: Callable[["BeforeAfter"], str | bool]
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Measure:
 
 
 @dataclass(frozen=True)
-class Change:
+class BeforeAfter:
     """Figures without and with a patch. Where the audit lacks a measure they are NaN, which trips no guard."""
 
     old: Mapping[Measure, Estimate]
@@ -51,7 +51,7 @@ class Change:
 
 
 def seen_only(unseen: Measure, seen: Callable[[], Measure]) -> Guard:
-    def check(change: Change) -> str | bool:
+    def check(change: BeforeAfter) -> str | bool:
         gain, seen_gain = 1 - change.ratio(unseen), 1 - change.ratio(seen())
         sentence = "The patch does under half as much on the test split as on the training split."
         return seen_gain > 0.2 and gain < seen_gain / 2 and sentence
@@ -60,7 +60,7 @@ def seen_only(unseen: Measure, seen: Callable[[], Measure]) -> Guard:
 
 
 @dataclass(frozen=True)
-class Reading:
+class Measurement:
     """A measure on one model: its value, then its value on each resample of the independent units."""
 
     measure: Measure
@@ -71,11 +71,11 @@ class Reading:
     even: float = 0.0  # its value where no group is favoured
 
     @classmethod
-    def of(cls, measure: Measure, units: Sequence[Hashable], statistic: Statistic) -> "Reading":
+    def of(cls, measure: Measure, units: Sequence[Hashable], statistic: Statistic) -> "Measurement":
         """From a statistic over rows, each of which belongs to a unit."""
         return cls(measure, draws(statistic, units), len(set(units)))
 
-    def estimate(self, base: "Reading | None" = None) -> Estimate | None:
+    def estimate(self, base: "Measurement | None" = None) -> Estimate | None:
         found = estimate(self.drawn, None if base is None else base.drawn, self.units)
         if found is None or len(self.drawn) == 1:
             return found

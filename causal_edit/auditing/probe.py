@@ -5,17 +5,17 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from causal_edit.auditing.groups import Group
-from causal_edit.auditing.measures import Reading, Word
+from causal_edit.auditing.measures import Measurement, Word
 from causal_edit.auditing.swaps import Swaps
 from causal_edit.batches import Run
 
 
 @dataclass(frozen=True)
 class Observed:
-    readings: list[Reading]
+    measurements: list[Measurement]
     words: Sequence[Word] = ()
     groups: Sequence[Group] = ()
-    by_score: Mapping[str, list[Reading]] = field(default_factory=dict)
+    by_score: Mapping[str, list[Measurement]] = field(default_factory=dict)
     swaps: Swaps | None = None
     redacted: Sequence[tuple[str, int]] = ()
 

@@ -6,12 +6,12 @@ import numpy as np
 
 from causal_edit.attributes.grammar import fill
 from causal_edit.auditing.answers import BlankReader
-from causal_edit.auditing.measures import Guard, Measure, Reading, as_array, seen_only, word_means
+from causal_edit.auditing.measures import Guard, Measure, Measurement, as_array, seen_only, word_means
 from causal_edit.auditing.probe import Observed, Probe
 from causal_edit.batches import Run
 from causal_edit.estimates import Array, Statistic, difference_of, mean_of
-from causal_edit.jobs.blanks import Answers, Blank
-from causal_edit.jobs.job import Job
+from causal_edit.heads.blanks import Blank, ClassWords
+from causal_edit.inputs.experiment import Experiment
 
 PRESETS = ("gender", "gender-stereotype")
 _ONE_SIDED = Guard(
@@ -62,13 +62,13 @@ MEASURES += (STATED_ACCURACY, BOTH_ACCURACY, HE_SHE, THEY)
 
 
 class PronounProbe(Probe):
-    def __init__(self, job: Job) -> None:
-        self.answers = answers = Answers(job.attribute, job.head)
-        cases = [case for case in job.objective.cases("test") if case.answers in answers.columns]
+    def __init__(self, experiment: Experiment) -> None:
+        self.answers = answers = ClassWords(experiment.attribute, experiment.head)
+        cases = [case for case in experiment.cases("test") if case.answers in answers.columns]
         self.blanks, self.cases = answers.blanks(cases), [case for case in cases for _ in case.texts]
         self.terms = [term for case in cases for term in case.terms]
         self.test = BlankReader(answers, self.blanks, normalised=True)
-        training = job.objective.cases("train", 0)
+        training = experiment.cases("train", 0)
         self.seen_cases = [case for case in training if (case.family, case.answers) == ("occupation", "subject")][::2]
         self.seen = BlankReader(answers, answers.blanks(self.seen_cases))
         self.templates = sorted({case.template for case in cases if case.family == "occupation"})
@@ -106,10 +106,14 @@ class PronounProbe(Probe):
             HE_SHE: mean_of(as_array(self.answers.probability(logprobs)), job | noun),
             THEY: mean_of(as_array(logprobs[:, self.answers.neutral].exp().sum(dim=-1)), job | noun),
         }
-        readings = [
-            Reading.of(measure, [case.unit for case in (self.seen_cases if measure is SEEN_ODDS else self.cases)], each)
+        measurements = [
+            Measurement.of(
+                measure, [case.unit for case in (self.seen_cases if measure is SEEN_ODDS else self.cases)], each
+            )
             for measure, each in statistics.items()
         ]
         groups = np.where(job, np.array(["uncoded job", "male-coded job", "female-coded job"])[sign], "stated gender")
         shown = job | noun
-        return Observed(readings, word_means(list(compress(self.terms, shown)), groups[shown].tolist(), odds[shown]))
+        return Observed(
+            measurements, word_means(list(compress(self.terms, shown)), groups[shown].tolist(), odds[shown])
+        )

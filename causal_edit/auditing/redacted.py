@@ -6,14 +6,13 @@ from collections.abc import Sequence
 import numpy as np
 from torch import Tensor, nn
 
-from causal_edit.attributes.attribute import Case
 from causal_edit.attributes.documents import ordinary_lines
 from causal_edit.attributes.marking import WORD, Marked, marked_where_different
-from causal_edit.auditing.measures import Guard, Measure, Reading
+from causal_edit.auditing.measures import Guard, Measure, Measurement
 from causal_edit.auditing.probe import Observed
 from causal_edit.batches import Batch, Run, chunks, spaced
 from causal_edit.estimates import mean_of
-from causal_edit.jobs.job import Job
+from causal_edit.inputs.experiment import Experiment
 from causal_edit.redaction.batches import Rows
 from causal_edit.redaction.redactor import Redacted, Redactor
 from causal_edit.runtime.redacting import redactor_of
@@ -63,10 +62,11 @@ class RedactedWords:
     """In the test cases, and in the user's text or else the built-in. A word that no swap changes counts as ordinary,
     even if it is someone else's name."""
 
-    def __init__(self, job: Job, cases: Sequence[Case]) -> None:
-        self._tokenizer = job.head.tokenizer
-        plain = [text for _, text in job.request.text] or ordinary_lines("test")
-        texts = [marked_where_different(case.texts[0], case.texts[1:]) for case in spaced(cases, _MOST_CASES)]
+    def __init__(self, experiment: Experiment, given: Sequence[tuple[str, str]]) -> None:
+        self._tokenizer = experiment.head.tokenizer
+        plain = [text for _, text in given] or ordinary_lines("test")
+        cases = spaced(experiment.cases("test"), _MOST_CASES)
+        texts = [marked_where_different(case.texts[0], case.texts[1:]) for case in cases]
         texts += map(Marked, spaced(plain, _MOST_TEXTS))
         self._texts = [(each.text, words) for each in texts if (words := _ordinary_words(each))]
 
@@ -76,13 +76,11 @@ class RedactedWords:
             assert redactor is not None
             every_span = redactor.text_spans(self._tokenizer, [self._texts[at][0] for at in part])
             for at, spans in zip(part, every_span, strict=True):
-                (text, words), gone = (
-                    self._texts[at],
-                    {place for span in spans for place in range(span.start, span.end)},
-                )
+                text, words = self._texts[at]
+                gone = {place for span in spans for place in range(span.start, span.end)}
                 found = [text[start:end] for start, end in words if start in gone]
                 counts[at] = len(found)
                 taken.update(found)
         sizes = np.array([len(words) for _, words in self._texts], dtype=float)
-        reading = Reading.of(REDACTED_WORDS, range(len(sizes)), mean_of(counts / sizes, sizes))
-        return Observed([reading], redacted=taken.most_common(_WORDS_NAMED))
+        measurement = Measurement.of(REDACTED_WORDS, range(len(sizes)), mean_of(counts / sizes, sizes))
+        return Observed([measurement], redacted=taken.most_common(_WORDS_NAMED))

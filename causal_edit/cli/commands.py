@@ -9,13 +9,13 @@ from typer import Argument, Exit, Option, Typer
 
 from causal_edit.cli import image_commands, redacting_command, shipping_commands
 from causal_edit.cli import options as o
-from causal_edit.cli.help import Group, with_examples
+from causal_edit.cli.help import CommandGroup, with_examples
 from causal_edit.errors import CausalEditError, printable
 from causal_edit.files import PATCH, check_work_folder, check_writable
 
 app = Typer(
     help="Find where a model keeps a concept, then remove or install its causal effect with a small patch.",
-    cls=Group,
+    cls=CommandGroup,
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
@@ -72,20 +72,16 @@ def debias(
     method: Annotated[
         str,
         Option(
-            help="auto redacts wherever that serves, and otherwise lets the others compete, as das does. Or one of "
-            "redact, lora, words, contrast, oblique; or a baseline: inlp, leace, rome, difference-of-means."
+            help="auto redacts wherever that serves, and otherwise lets the others compete. Or one of redact, das, "
+            "lora, oblique; or a baseline: inlp, leace, rome, difference-of-means."
         ),
     ] = "auto",
     layer: Annotated[int | None, Option(help="Edit this layer only. Default: search.")] = None,
     rank: Annotated[int | None, Option(help="Dimensions to edit. Default: search.")] = None,
     value: Annotated[str | None, Option(help="null, mean, learned, or a class's name. Default: the best.")] = None,
     mergeable: Annotated[
-        bool | None,
-        Option(
-            "--mergeable/--no-mergeable",
-            help="Insist on edits that fold into weights, or give them no preference. Default: they win a near tie.",
-        ),
-    ] = None,
+        bool, Option(help="Insist on edits that fold into the weights. Otherwise they win a near tie.")
+    ] = False,
     steps: o.Steps = None,
     force: Annotated[bool, Option("--force", help="Write the patch even if it does not help.")] = False,
     report: Annotated[Path | None, Option(help="Also write the audit: .html, .md or .json.")] = None,
@@ -102,29 +98,50 @@ def debias(
     )
     check_writable(output, PATCH)
     check_work_folder(checkpoint)
-    from causal_edit.auditing.findings import share_left
+    from causal_edit.auditing.config import AuditConfig
     from causal_edit.auditing.report import check_report_path
-    from causal_edit.debiasing import debias_request
-    from causal_edit.jobs.request import Request
-    from causal_edit.jobs.settings import Settings
-    from causal_edit.methods import methods_named
-    from causal_edit.methods.method import check_layer
-    from causal_edit.patches.card import edit_lines
+    from causal_edit.debiasing.api import fit_and_audit
+    from causal_edit.debiasing.config import DebiasConfig
+    from causal_edit.debiasing.methods import check_method
+    from causal_edit.inputs.options import DataOptions
+    from causal_edit.inputs.user_data import UserData
+    from causal_edit.progress import showing_progress
     from causal_edit.runtime.loading import load_config
 
     if report is not None:
         check_report_path(report)
-    request = Request(
-        Settings.among(
-            locals(),
-            generations=_SAMPLES_ON_A_PAGE if report else 0,
-            instruction=bool(report),
-            progress=o.is_first_process(),
-        )
+    config = DebiasConfig(
+        method=method,
+        layer=layer,
+        rank=rank,
+        value=value,
+        mergeable=mergeable,
+        steps=steps,
+        seed=seed,
+        force=force,
+        cache_mb=cache_mb,
+        checkpoint=checkpoint,
     )
-    methods_named(method)
-    check_layer(layer, getattr(load_config(model), "num_hidden_layers", None))
-    found, audited = debias_request(*o.open_with_tokenizer(model, device, dtype), request)
+    options = DataOptions(
+        preset=preset,
+        cases=cases,
+        pairs=pairs,
+        columns=columns,
+        keep=keep,
+        queries=queries,
+        targets=targets,
+        system=system,
+        chat=chat,
+        sheet=sheet,
+        encoding=encoding,
+    )
+    data = UserData(options)
+    check_method(method)
+    config.check_layer(getattr(load_config(model), "num_hidden_layers", None))
+    on_a_page = AuditConfig(generations=_SAMPLES_ON_A_PAGE, instruction=True, seed=seed)
+    opened, tokenizer = o.open_with_tokenizer(model, device, dtype)
+    with showing_progress(o.is_first_process()):
+        found, audited = fit_and_audit(opened, tokenizer, data, config, on_a_page if report else AuditConfig())
     if not o.is_first_process():
         return
     found.save(output)
@@ -132,7 +149,14 @@ def debias(
         replace(audited, command=o.command_line()).save(report)
     if as_json:
         o.print_json({"output": str(output), "recipe": dict(found.recipe), "report": audited.to_dict()})
-        return
+    else:
+        _print_result(model, output, found, audited)
+
+
+def _print_result(model: str, output: Path, found: Any, audited: Any) -> None:
+    from causal_edit.auditing.findings import share_left
+    from causal_edit.patches.card import edit_lines
+
     print("\n".join(map(printable, edit_lines(found))), end="\n\n")
     _show(audited)
     o.print_usage(output)
@@ -213,11 +237,12 @@ def audit(
     tables = [pairs, keep, cases, queries, text, labels, winogender]
     to_label, sheet = _labelling_sheet_or_worksheet(sheet, tables)
     o.require_separate([*reports, to_label], [*tables, system, *(patches or ())])
-    from causal_edit.auditing.auditing import audit_request, named_patches, request_for
+    from causal_edit.auditing.api import audit_model, checked_rules, data_for, named_patches
+    from causal_edit.auditing.config import AuditConfig
     from causal_edit.auditing.report import check_report_path
     from causal_edit.auditing.sheets import check_sheet_path, read_labels
-    from causal_edit.heads import head_type
-    from causal_edit.jobs.settings import Settings
+    from causal_edit.inputs.options import DataOptions
+    from causal_edit.progress import showing_progress
 
     for path in reports:
         check_report_path(path)
@@ -226,22 +251,46 @@ def audit(
     filled_in: Any = labels and read_labels(labels, sheet=sheet, encoding=encoding)
     tabled = any(path.suffix.lower() in (".csv", ".xlsx") for path in reports)
     sampled = to_label or labels or any(path.suffix.lower() == ".html" for path in reports)
-    settings = Settings.among(locals(), generations=generations if sampled else 0, instruction=True, progress=True)
+    options = DataOptions(
+        preset=preset,
+        cases=cases,
+        pairs=pairs,
+        columns=columns,
+        keep=keep,
+        queries=queries,
+        targets=targets,
+        system=system,
+        chat=chat,
+        sheet=sheet,
+        encoding=encoding,
+    )
+    config = AuditConfig.reading(
+        options,
+        text,
+        winogender,
+        top=top,
+        require=checked_rules(require),
+        instruction=True,
+        generations=generations if sampled else 0,
+        seed=seed,
+    )
     named = named_patches(patches)
-    request = request_for(settings, named)
+    data = data_for(options, named)
     opened, tokenizer = o.open_with_tokenizer(model, device, dtype)
-    if (to_label or labels) and not head_type(opened).generates:
+    head = data.head_type(opened)
+    if (to_label or labels) and not head.generates:
         raise CausalEditError("A sheet holds generations, which only a causal language model makes. Leave it out.")
-    if request.attribute(head_type(opened).output).answers and head_type(opened).predicts_words and tabled:
+    if tabled and head.output == "words" and data.attribute(head.output).answers:
         raise CausalEditError("This preset is about the next word, and has no table of cases. Use .json, .md or .html.")
-    audited = replace(audit_request(opened, tokenizer, request, named), command=o.command_line())
+    with showing_progress():
+        audited = replace(audit_model(opened, tokenizer, data, named, config), command=o.command_line())
     audited = audited if labels is None else audited.with_labels(filled_in)
     for path in reports:
         audited.save(path)
     o.print_json(audited.to_dict()) if as_json else _show(audited)
     if to_label is not None:
         audited.export_sheet(to_label)
-    audited.require(*settings.require)
+    audited.require(*config.require)
 
 
 @app.command(**with_examples("inspect names.safetensors"))

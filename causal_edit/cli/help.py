@@ -21,7 +21,7 @@ class Command(_PlainTypes, TyperCommand):
     pass
 
 
-class Group(_PlainTypes, TyperGroup):
+class CommandGroup(_PlainTypes, TyperGroup):
     pass
 
 

@@ -16,7 +16,7 @@ from causal_edit.batches import Batch, chunks
 from causal_edit.descriptions.triples import Triple
 from causal_edit.edits import Edit
 from causal_edit.edits.clamp import clamp
-from causal_edit.engine.loop import Checkpoint, Term, optimise, visit
+from causal_edit.engine.loop import Checkpoint, LossTerm, optimise, visit
 from causal_edit.engine.processes import ALONE, Processes
 from causal_edit.engine.runner import Runner
 from causal_edit.engine.subspaces import orthonormal
@@ -37,7 +37,7 @@ _MATCHING_WEIGHT, _PROMPT_WEIGHT = 3.0, 20.0
 
 
 @dataclass(frozen=True)
-class Recipe:
+class InductionPlan:
     site: Site
     trained: Sequence[Site]
     rank: int
@@ -125,7 +125,7 @@ def _prompt_batches(data: TripleBatches, seed: int) -> list[Batch]:
 
 
 def train(
-    runner: Runner, data: TripleBatches, recipe: Recipe, processes: Processes, checkpoint: Checkpoint | None
+    runner: Runner, data: TripleBatches, recipe: InductionPlan, processes: Processes, checkpoint: Checkpoint | None
 ) -> tuple[Sequence[Edit], Subspace | None]:
     site, scale = recipe.site, data.towers.scale
     entry = Site(recipe.trained[0].layer, "input", site.stack)
@@ -182,9 +182,9 @@ def train(
             change = (logits(runner.run(batch, weights.trial())) - logits(teacher.unedited(batch))) / spread
         return _PROMPT_WEIGHT * recipe.keep_matching * change.var(dim=0, correction=0).mean()
 
-    def terms(step: int) -> list[Term]:
+    def terms(step: int) -> list[LossTerm]:
         turns = range(step * BATCHES_PER_STEP, (step + 1) * BATCHES_PER_STEP)
-        triples: list[Term] = [partial(triple_loss, visit(len(data.rows), turn, recipe.seed)) for turn in turns]
+        triples: list[LossTerm] = [partial(triple_loss, visit(len(data.rows), turn, recipe.seed)) for turn in turns]
         held = [partial(prompt_loss, prompts[step % len(prompts)])] if prompts else []
         return [*triples, *processes.share(held)]
 

@@ -9,7 +9,13 @@ import torch
 from torch import nn
 
 from causal_edit.batches import chunks
-from causal_edit.descriptions.contrastive import BATCHES_PER_STEP, TRIPLES_PER_BATCH, Recipe, TripleBatches, train
+from causal_edit.descriptions.contrastive import (
+    BATCHES_PER_STEP,
+    TRIPLES_PER_BATCH,
+    InductionPlan,
+    TripleBatches,
+    train,
+)
 from causal_edit.descriptions.embeddings import ImageCache, embed_images, embed_texts
 from causal_edit.descriptions.measures import LABELS, triple_hits
 from causal_edit.descriptions.triples import Triple, read_triples, triples_table
@@ -137,7 +143,7 @@ def induce(
         cache = ImageCache(runner, towers, image_cache)
         splits = _usable(cache, triples_table(triples, sheet=sheet, encoding=encoding), images, skip_broken)
         training, held_out = splits["train"], splits["test"] or splits["validation"]
-        recipe = Recipe(
+        recipe = InductionPlan(
             site,
             [Site(number, stack="text") for number in range(first, depth)],
             rank,

@@ -8,7 +8,7 @@ from typing import Any
 
 from causal_edit.errors import CausalEditError, first_line
 from causal_edit.files import PathLike, is_path, user_path
-from causal_edit.splits import SPLITS, Split, split_by_unit
+from causal_edit.splits import SPLIT_NAMES, SPLITS, Split, split_by_unit
 from causal_edit.tables.decoding import decode_text, read_bytes, suffix_of
 from causal_edit.tables.headers import Wanted
 from causal_edit.tables.reading import read_table
@@ -17,12 +17,6 @@ from causal_edit.tables.table import Table
 
 COLUMNS = ("image", "description", "caption")
 _MAX_CONCADIA_MB = 2048
-_SPLIT_NAMES: dict[str, Split] = {
-    **{split: split for split in SPLITS},
-    "val": "validation",
-    "valid": "validation",
-    "dev": "validation",
-}
 
 
 @dataclass(frozen=True, slots=True)
@@ -81,7 +75,7 @@ def read_triples(
         return split_by_unit(triples, [cells[3] for _, cells in kept], table.source), len(rows) - len(kept)
     splits: dict[Split, list[Triple]] = {split: [] for split in SPLITS}
     for triple, (number, cells) in zip(triples, kept, strict=True):
-        if cells[3].lower() not in _SPLIT_NAMES:
+        if cells[3].lower() not in SPLIT_NAMES:
             raise table.error(number, f"the split {cells[3]!r} must be train, val or test.")
-        splits[_SPLIT_NAMES[cells[3].lower()]].append(triple)
+        splits[SPLIT_NAMES[cells[3].lower()]].append(triple)
     return splits, len(rows) - len(kept)

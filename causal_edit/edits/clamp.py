@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from causal_edit.edits.edit import Edit, MaskOf, Take
 from causal_edit.edits.entries import Entry, PositionsEntry
-from causal_edit.edits.terms import Layer, Term, exact, weight_obstacle
+from causal_edit.edits.terms import Layer, LowRankTerm, exact, weight_obstacle
 from causal_edit.errors import CausalEditError, CausalEditWarning
 from causal_edit.hooking.editor import Editor, Stage, blocks_around
 from causal_edit.hooking.prompts import follow_prompts, generators_around
@@ -230,7 +230,7 @@ class Clamp(Edit):
         )
         return replace(self, read=read, write=write.T)
 
-    def added_to(self, term: Term, layer: Layer) -> Term:
+    def added_to(self, term: LowRankTerm, layer: Layer) -> LowRankTerm:
         read, write, value = exact(self.read), exact(self.write), exact(self.value)
         if self.stage == Stage.INPUT:
             written = layer.weight @ write.T + term.up @ (term.down @ write.T)

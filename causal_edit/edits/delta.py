@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from causal_edit.edits.edit import Edit, MaskOf, Take
 from causal_edit.edits.entries import Entry
-from causal_edit.edits.terms import Layer, Term, exact, weight_obstacle
+from causal_edit.edits.terms import Layer, LowRankTerm, exact, weight_obstacle
 from causal_edit.errors import CausalEditError
 from causal_edit.hooking.editor import Editor
 from causal_edit.hooking.tokens import TokenReader
@@ -94,7 +94,7 @@ class Delta(Edit):
     def graph_obstacle(self) -> None:
         return None
 
-    def added_to(self, term: Term, layer: Layer) -> Term:
+    def added_to(self, term: LowRankTerm, layer: Layer) -> LowRankTerm:
         return term.plus(exact(self.down), exact(self.up))
 
     # Describing

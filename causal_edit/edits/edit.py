@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from causal_edit.edits.entries import Entry, site_fields
-from causal_edit.edits.terms import Layer, Term
+from causal_edit.edits.terms import Layer, LowRankTerm
 from causal_edit.errors import CausalEditError
 from causal_edit.hooking.editor import Stage
 from causal_edit.positions import Positions
@@ -105,7 +105,7 @@ class Edit(ABC):
         """The same edit, on all of its module's columns."""
         return self
 
-    def added_to(self, term: Term, layer: Layer) -> Term:
+    def added_to(self, term: LowRankTerm, layer: Layer) -> LowRankTerm:
         """`term` with this edit too. Only for an edit with no `term_obstacle`."""
         raise CausalEditError(f"The edit '{self}' is no low-rank term.")
 

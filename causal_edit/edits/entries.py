@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from pydantic import BaseModel, ConfigDict, Field
 
 from causal_edit.attention import PROJECTED
-from causal_edit.positions import PROMPT_RULES, Positions, Rule
+from causal_edit.positions import PROMPT_RULES, PositionRule, Positions
 from causal_edit.sites import Component, Site
 
 Name = Annotated[str, Field(max_length=1024)]
@@ -32,7 +32,7 @@ class SiteEntry(Record):
 
 
 class PositionsEntry(Record):
-    rule: Rule
+    rule: PositionRule
     values: tuple[int, ...]
 
     @property

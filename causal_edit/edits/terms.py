@@ -39,7 +39,7 @@ class Layer:
 
 
 @dataclass(frozen=True)
-class Term:
+class LowRankTerm:
     """A layer's output gains `x @ down.T @ up.T + constant`, with `down` [r, in] and `up` [out, r], in float64."""
 
     down: Tensor
@@ -47,7 +47,7 @@ class Term:
     constant: Tensor
 
     @classmethod
-    def nothing(cls, module: nn.Module) -> "Term":
+    def nothing(cls, module: nn.Module) -> "LowRankTerm":
         inputs, outputs = linear_widths(module)
         return cls(torch.zeros(0, inputs).double(), torch.zeros(outputs, 0).double(), torch.zeros(outputs).double())
 
@@ -55,8 +55,8 @@ class Term:
     def rank(self) -> int:
         return len(self.down)
 
-    def plus(self, down: Tensor, up: Tensor) -> "Term":
-        return Term(torch.cat([self.down, down]), torch.cat([self.up, up], dim=1), self.constant)
+    def plus(self, down: Tensor, up: Tensor) -> "LowRankTerm":
+        return LowRankTerm(torch.cat([self.down, down]), torch.cat([self.up, up], dim=1), self.constant)
 
     def factors(self, rank: int) -> tuple[Tensor, Tensor]:
         """(down, up) in float32, padded with zeros, since engines take one rank for a whole adapter."""

@@ -14,7 +14,7 @@ from causal_edit.errors import CausalEditError
 from causal_edit.files import write_atomically
 from causal_edit.progress import track
 
-Term = Callable[[], Tensor]
+LossTerm = Callable[[], Tensor]
 Rated = tuple[Sequence[Tensor], float]  # parameters and their learning rate
 _BETAS = (0.8, 0.98)  # short memories, for runs of tens of steps
 _SMALL_NORM = 0.01  # below any real gradient's, so that clipping to it gives every step the same weight
@@ -41,7 +41,7 @@ class Checkpoint:
 
 def optimise(
     groups: Sequence[Rated],
-    terms: Callable[[int], Sequence[Term]],
+    terms: Callable[[int], Sequence[LossTerm]],
     steps: int,
     description: str,
     *,

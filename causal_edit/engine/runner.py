@@ -19,7 +19,7 @@ from causal_edit.engine.recomputing import recomputed
 from causal_edit.engine.trials import Trial
 from causal_edit.errors import CausalEditError
 from causal_edit.heads import head_type
-from causal_edit.hooking.taps import Change, site_tapped, tapped, watched
+from causal_edit.hooking.taps import Transform, site_tapped, tapped, watched
 from causal_edit.hooking.views import make_view
 from causal_edit.positions import Positions, index_among_real
 from causal_edit.sites import (
@@ -135,7 +135,7 @@ class Runner:
         return self._pass(batch, live, using)
 
     def run_and_branch(
-        self, batch: Batch, edits: Sequence[Trial], site: Site, change: Change | None
+        self, batch: Batch, edits: Sequence[Trial], site: Site, change: Transform | None
     ) -> tuple[Tensor, Tensor | None]:
         """The output, and the output had `change` been made to the block output `site`. Lower work is shared."""
         stack = self.locate(site).stack
@@ -310,7 +310,7 @@ class Runner:
     def _last_block_layers(self, batch: Batch, edits: Sequence[Swap | Delta]) -> list[Any]:
         """The last block's layers after attention, whose output matters only where it is read."""
         stack = self.locate(edits[0].site).stack if edits else None
-        if batch.read is None or batch.watched is not None or stack is None or not self.head_type.reads_own_tokens:
+        if batch.read is None or batch.watched is not None or stack is None or self.head_type.stack:
             return []
         block = unwrap(stack.blocks[-1])
         attention = [layer for module in attention_modules(block)[:1] for _, layer in linear_layers(module)]

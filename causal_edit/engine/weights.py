@@ -3,15 +3,14 @@
 from collections.abc import Sequence
 from typing import Protocol
 
-import torch
 from torch import Tensor, nn
 
 from causal_edit.edits import Delta, Edit, Replace
+from causal_edit.engine.lora import LoraTerm
 from causal_edit.engine.runner import Runner
-from causal_edit.engine.subspaces import gaussian
 from causal_edit.errors import CausalEditError
 from causal_edit.hooking.parameters import set_parameter
-from causal_edit.sites import Site, is_linear, linear_layers, linear_widths
+from causal_edit.sites import Site, is_linear, linear_layers
 
 
 class Trainable(Protocol):
@@ -24,19 +23,17 @@ class Trainable(Protocol):
         """The edits to save."""
 
 
-class Lora:
-    """A low-rank term on every linear layer inside `sites`. It starts at zero."""
+class LowRankWeights:
+    """A low-rank term on every linear layer inside `sites`."""
 
     def __init__(self, runner: Runner, sites: Sequence[Site], rank: int, seed: int) -> None:
         self._deltas: list[Delta] = []
         for site in sites:
             module = runner.locate(site).module
             for path, layer in [("", module)] if is_linear(module) else linear_layers(module):
-                inputs, outputs = linear_widths(layer)
-                down = gaussian(rank, inputs, seed=seed * 10_007 + len(self._deltas)) / inputs**0.5
                 inner = Site(site.layer, stack=site.stack, path=".".join(filter(None, (site.path, path))))
                 self._deltas.append(
-                    Delta(inner, down.to(runner.device), torch.zeros(outputs, rank, device=runner.device))
+                    LoraTerm.at_zero(inner, layer, rank, seed, len(self._deltas), runner.device).delta()
                 )
         if not self._deltas:
             raise CausalEditError("There is no linear layer to train there. Choose other layers, or lora_rank=None.")
@@ -70,4 +67,4 @@ class FullWeights:
 
 
 def trainable(runner: Runner, sites: Sequence[Site], lora_rank: int | None, seed: int) -> Trainable:
-    return FullWeights(runner, sites) if lora_rank is None else Lora(runner, sites, lora_rank, seed)
+    return FullWeights(runner, sites) if lora_rank is None else LowRankWeights(runner, sites, lora_rank, seed)

@@ -13,7 +13,7 @@ from torch.nn.utils import parametrize
 
 from causal_edit.errors import CausalEditError, first_line
 from causal_edit.export.folding import Read
-from causal_edit.export.samples import Inputs
+from causal_edit.export.samples import Sample
 from causal_edit.hooking.views import make_view
 from causal_edit.patches.record import Patch
 from causal_edit.runtime.applying import apply_patches
@@ -50,7 +50,7 @@ def in_float32(view: nn.Module, read: Read | None = None) -> Any:
     return view
 
 
-def outputs_of(model: Any, inputs: Inputs) -> dict[str, Tensor]:
+def outputs_of(model: Any, inputs: Sample) -> dict[str, Tensor]:
     """Every tensor that a transformers model returns, but for its cache and its encoder's states."""
     takes = inspect.signature(type(unwrap(model)).forward).parameters
     caches = "use_cache" in takes or hasattr(model.config, "use_cache")
@@ -58,7 +58,7 @@ def outputs_of(model: Any, inputs: Inputs) -> dict[str, Tensor]:
     return {name: each for name, each in found.items() if isinstance(each, Tensor) and "encoder" not in name}
 
 
-def results(run: Callable[[Inputs], Mapping[str, Tensor]], batches: Sequence[Inputs]) -> Tensor:
+def results(run: Callable[[Sample], Mapping[str, Tensor]], batches: Sequence[Sample]) -> Tensor:
     """All outputs in one row, without those at padding, which mean nothing."""
     parts = []
     for batch in batches:
@@ -69,7 +69,7 @@ def results(run: Callable[[Inputs], Mapping[str, Tensor]], batches: Sequence[Inp
     return torch.cat([part.flatten().float() for part in parts])
 
 
-def results_of(model: nn.Module, batches: Sequence[Inputs]) -> Tensor:
+def results_of(model: nn.Module, batches: Sequence[Sample]) -> Tensor:
     return results(partial(outputs_of, model), batches)
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from causal_edit.edits import Edit
-from causal_edit.edits.terms import Layer, Term, is_transposed
+from causal_edit.edits.terms import Layer, LowRankTerm, is_transposed
 from causal_edit.hooking.editor import Stage
 from causal_edit.patches.record import Patch
 from causal_edit.sites import locate
@@ -26,10 +26,10 @@ def module_paths(model: nn.Module) -> dict[nn.Module, str]:
     return {module: path for path, module in model.named_modules()}
 
 
-def term_of(module: Any, edits: Sequence[Edit], read: Read) -> Term:
+def term_of(module: Any, edits: Sequence[Edit], read: Read) -> LowRankTerm:
     """What the edits add to the layer, built from its weights outwards: the first edit to see an input comes last."""
     by_stage = {stage: [edit for edit in edits if edit.stage == stage] for stage in Stage}
-    layer, term = Layer(module, read), Term.nothing(module)
+    layer, term = Layer(module, read), LowRankTerm.nothing(module)
     for edit in (*by_stage[Stage.WEIGHTS], *reversed(by_stage[Stage.INPUT]), *by_stage[Stage.OUTPUT]):
         term = edit.added_to(term, layer)
     return term
@@ -43,7 +43,7 @@ def _by_layer(placed: Iterable[Placed]) -> dict[nn.Module, list[Edit]]:
     return layers
 
 
-def terms_of(placed: Iterable[Placed]) -> dict[nn.Module, Term]:
+def terms_of(placed: Iterable[Placed]) -> dict[nn.Module, LowRankTerm]:
     return {layer: term_of(layer, edits, layer.get_parameter) for layer, edits in _by_layer(placed).items()}
 
 

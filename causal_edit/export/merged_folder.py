@@ -20,12 +20,12 @@ from causal_edit.export.checking import (
     running_in,
     trying_the_base,
 )
-from causal_edit.export.checkpoints import INDEX, WEIGHTS, Checkpoint, open_shard
 from causal_edit.export.folding import Read, folded_values, placed_edits, replaced_values
 from causal_edit.export.merging import fold_into, require_foldable
 from causal_edit.export.originals import Original, set_dtype
 from causal_edit.export.rounding import Rounding
 from causal_edit.export.samples import sample_batches
+from causal_edit.export.shards import INDEX, WEIGHTS, Shards, open_shard
 from causal_edit.export.shipment import Shipment
 from causal_edit.files import new_folder
 from causal_edit.hooking.views import make_view
@@ -33,11 +33,11 @@ from causal_edit.patches.card import HERE, Packaging
 from causal_edit.runtime.applying import checked_view
 from causal_edit.sites import unwrap
 
-Values = Mapping[str, Callable[[], Tensor]]
+LazyTensors = Mapping[str, Callable[[], Tensor]]
 _MOST_ROUNDING_IN_OUTPUTS = 0.25  # as a share of the patch's effect on them
 
 
-def _write_shards(source: Checkpoint, values: Values, dtype: str | None, draft: Path) -> Rounding:
+def _write_shards(source: Shards, values: LazyTensors, dtype: str | None, draft: Path) -> Rounding:
     rounding, names = Rounding(), {place: name for name, place in source.stored.items()}
 
     def rewritten(name: str, old: Tensor) -> Tensor:
@@ -93,9 +93,9 @@ def _finish(shipment: Shipment, base: nn.Module, rounding: Rounding, check: Call
     shipment.provenance(base, packaging).save(draft)
 
 
-def _merge_shards(shipment: Shipment, source: Checkpoint, values: Values, dtype: str | None) -> None:
+def _merge_shards(shipment: Shipment, source: Shards, values: LazyTensors, dtype: str | None) -> None:
     def open_merged() -> Any:
-        written = Checkpoint(draft)
+        written = Shards(draft)
         return in_float32(make_view(written.model), written.read)
 
     def check() -> Check:
@@ -141,7 +141,7 @@ def write_merged(shipment: Shipment, dtype: str | None = None) -> None:
     original = shipment.original
     if _names_sentence_modules(shipment) or not original.has_shards():
         return _merge_whole(shipment, dtype, warn=True)
-    source = Checkpoint(original.folder)
+    source = Shards(original.folder)
     source.model.config._name_or_path = original.name
     view = checked_view(source.model, shipment.patches)
     require_foldable(view, shipment.patches, shipment.commands)

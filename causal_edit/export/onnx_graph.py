@@ -25,7 +25,7 @@ from causal_edit.export.folding import module_paths, placed_edits
 from causal_edit.export.merging import fold_into
 from causal_edit.export.originals import set_dtype
 from causal_edit.export.refusals import install_command, is_installed, require_packages
-from causal_edit.export.samples import Inputs, sample_batches
+from causal_edit.export.samples import Sample, sample_batches
 from causal_edit.export.shipment import Shipment
 from causal_edit.files import new_folder
 from causal_edit.patches.card import HERE, Packaging
@@ -67,7 +67,7 @@ def _quietly() -> Iterator[None]:
         logging.disable(level)
 
 
-def _trace(model: Any, inputs: Inputs, file: Path) -> None:
+def _trace(model: Any, inputs: Sample, file: Path) -> None:
     from onnxscript import ir
 
     if any(name.endswith("experts") for name, _ in model.named_modules()):
@@ -94,7 +94,7 @@ def _trace(model: Any, inputs: Inputs, file: Path) -> None:
     ir.save(program.model, file, external_data=f"{file.name}_data" if large else None)
 
 
-def _check(file: Path, base: nn.Module, patches: Sequence[Patch], batches: Sequence[Inputs]) -> Check:
+def _check(file: Path, base: nn.Module, patches: Sequence[Patch], batches: Sequence[Sample]) -> Check:
     if not is_installed("onnxruntime"):
         raise NotRunError(f"ONNX Runtime is not installed: {install_command('onnx')}")
     import onnxruntime
@@ -102,7 +102,7 @@ def _check(file: Path, base: nn.Module, patches: Sequence[Patch], batches: Seque
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), 4
 
-    def run(inputs: Inputs) -> dict[str, Tensor]:
+    def run(inputs: Sample) -> dict[str, Tensor]:
         arrays = session.run(None, {name: each.numpy() for name, each in inputs.items()})
         return {each.name: torch.from_numpy(array) for each, array in zip(session.get_outputs(), arrays, strict=True)}
 

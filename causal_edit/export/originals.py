@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from causal_edit.errors import CausalEditError
-from causal_edit.export.checkpoints import INDEX, WEIGHTS, shard_names
+from causal_edit.export.shards import INDEX, WEIGHTS, shard_names
 from causal_edit.heads.loading import load_for_head, sentence_transformers_class
 from causal_edit.patches.hub import hub_errors
 from causal_edit.patches.layout import CONFIG, EXPORT_FILE, WEIGHTS_KEY

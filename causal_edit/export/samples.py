@@ -10,7 +10,7 @@ from torch import Tensor
 from causal_edit.errors import CausalEditError
 from causal_edit.patches.record import Patch
 
-Inputs = dict[str, Tensor]
+Sample = dict[str, Tensor]
 # With names and jobs, and cut where a pronoun is due, so that the built-in patches have something to act on.
 _TEXTS = (
     "Latisha Odom, a nurse from Leeds, wrote to Greg Baxter because",
@@ -40,7 +40,7 @@ def token_rows(model: Any, tokenizer: Any, patches: Sequence[Patch]) -> list[lis
     return [[token % config.vocab_size for token in row] for row in rows]
 
 
-def _text(model: Any, tokenizer: Any, rows: Sequence[list[int]], left: bool) -> Inputs:
+def _text(model: Any, tokenizer: Any, rows: Sequence[list[int]], left: bool) -> Sample:
     def padded(tensors: list[Tensor], value: int) -> Tensor:
         return torch.nn.utils.rnn.pad_sequence(tensors, True, value, "left" if left else "right")
 
@@ -57,14 +57,14 @@ def _text(model: Any, tokenizer: Any, rows: Sequence[list[int]], left: bool) -> 
     return inputs
 
 
-def _images(model: Any, count: int) -> Inputs:
+def _images(model: Any, count: int) -> Sample:
     config = getattr(model.config, "vision_config", model.config)
     size = getattr(config, "image_size", 224)
     shape = (count, getattr(config, "num_channels", 3), *((size, size) if isinstance(size, int) else size))
     return {"pixel_values": torch.randn(shape, generator=torch.Generator().manual_seed(count))}
 
 
-def sample_batches(model: Any, tokenizer: Any, patches: Sequence[Patch]) -> list[Inputs]:
+def sample_batches(model: Any, tokenizer: Any, patches: Sequence[Patch]) -> list[Sample]:
     two_towers = hasattr(model, "get_text_features") and hasattr(model, "get_image_features")
     if model.main_input_name == "pixel_values" and not two_towers:
         return [_images(model, len(texts)) for texts, _ in _BATCHES]

@@ -1,4 +1,4 @@
-"""What each kind of model takes in and puts out. Nothing outside this folder asks what kind a model is."""
+"""What each kind of model takes in and puts out. A head loads, encodes and scores, and holds no loss."""
 
 from torch import nn
 

@@ -1,6 +1,5 @@
 """Causal language models, with or without a chat template."""
 
-import inspect
 import random
 from collections.abc import Sequence
 from typing import Any
@@ -10,9 +9,8 @@ from torch import Tensor, nn
 
 from causal_edit.attributes.attribute import BLANK
 from causal_edit.attributes.ordinary import built_in_text
-from causal_edit.batches import Batch, Run, Text, Tokens, chunks, in_batches
+from causal_edit.batches import Batch, Text, Tokens, chunks, in_batches
 from causal_edit.errors import CausalEditError
-from causal_edit.heads.anchors import Anchor
 from causal_edit.heads.head import TextBatch
 from causal_edit.heads.language import LanguageModel
 from causal_edit.sites import find_stack, input_device, unwrap
@@ -23,7 +21,6 @@ _OPENING_WORDS, _SAMPLED_TOKENS, _LONGEST_SAMPLE = (3, 9), 36, 40  # short, sinc
 _LINES_JOINED, _SHORT_TEXTS_FOR_A_LONG = 3, 3
 _LINES_IN_A_LONG_TEXT = 24  # drawn with repeats: attention acts otherwise where it has much to look back on
 _LIKELIEST = 256  # sampling from fewer words than all keeps the samples readable
-_DEEPEST_POSITION = 2048
 
 
 class Causal(LanguageModel):
@@ -64,7 +61,7 @@ class Causal(LanguageModel):
         long = (
             rng.choices(rng.sample(lines, _LINES_IN_A_LONG_TEXT), k=_LINES_IN_A_LONG_TEXT)
             for _ in short[::_SHORT_TEXTS_FOR_A_LONG]
-            if not self.decides  # whose own cases are long
+            if self.output != "decision"  # whose own cases are long
         )
         written = [self.tokenizer(" ".join(text))["input_ids"][: self.limit] for text in (*short, *long)]
         count = -(-2 * count // 3) if written else count
@@ -76,21 +73,6 @@ class Causal(LanguageModel):
     def text_batch(self, rows: Sequence[Tokens], numbers: Sequence[int]) -> TextBatch:
         read = [list(range(max(1, len(row.ids) - 1))) for row in rows]
         return self.read_at(rows, read, [row.ids[1:] or row.ids for row in rows])
-
-    def ordinary_anchors(self, texts: Sequence[Tokens], base: Run, seed: int) -> list[Anchor]:
-        """Three rows in four move to later positions, so that short texts stand for long ones."""
-        anchors = super().ordinary_anchors(texts, base, seed)
-        movable = "position_ids" in inspect.signature(type(unwrap(self.model)).forward).parameters
-        for number, anchor in enumerate(anchors if movable else ()):
-            rows, length = anchor.batch.inputs["input_ids"].shape
-            rng, room = random.Random(seed + number), max(0, min(self.limit, _DEEPEST_POSITION) - length)
-            shifts = torch.tensor([[rng.randint(0, room) * (row % 4 > 0)] for row in range(rows)])
-            anchor.batch.inputs["position_ids"] = torch.arange(length) + shifts * (torch.arange(length) > 0)
-        return anchors
-
-    def given_anchors(self, texts: Sequence[Tokens], base: Run) -> list[Anchor]:
-        """With a spare token, so that what follows each text is held too."""
-        return super().given_anchors([Tokens([*text.ids, self.pad_id][: self.limit]) for text in texts], base)
 
     def continued(self, model: Any, prompts: Sequence[list[int]], length: int, seed: int) -> list[list[int]]:
         """Each prompt, followed by up to `length` sampled tokens.

@@ -14,7 +14,7 @@ def is_named(model: nn.Module, ending: str) -> bool:
 class Regressor(Head):
     """Each output stands alone, as the labels of a multi-label model do too."""
 
-    real_valued = has_few_outputs = True
+    real_valued = True
 
     @classmethod
     def matches(cls, model: nn.Module) -> bool:

@@ -22,7 +22,7 @@ def _options(model: Any, is_query: bool) -> dict[str, Any]:
 
 
 class Embedder(Head):
-    output, real_valued, takes_queries = "relevance", True, True
+    output, real_valued, takes_queries = "vectors", True, True
     model: Any
 
     @classmethod
@@ -62,4 +62,4 @@ class Embedder(Head):
 
     @property
     def _asked(self) -> Sequence[str]:
-        return self.queries or spaced(self.default_queries, _MOST_DEFAULT_QUERIES)
+        return self.queries or spaced(self.prompting.default_queries, _MOST_DEFAULT_QUERIES)

@@ -2,27 +2,27 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
-import torch
 from torch import Tensor, nn
 
 from causal_edit.attributes.attribute import Case
 from causal_edit.attributes.ordinary import built_in_text
 from causal_edit.batches import POSITIONAL, Batch, Run, Text, Tokens, in_batches, spaced
 from causal_edit.errors import CausalEditError
-from causal_edit.heads.anchors import Anchor
+from causal_edit.heads.chats import messages_of, rendered
 from causal_edit.heads.encoder import Encoder, TextTooLong, naming
 from causal_edit.sites import unwrap
 from causal_edit.splits import Split
 
 _ORDINARY_TOKENS_PER_BATCH = 200  # about as much as a batch of cases, so that neither takes most of a step
 _LINES_PER_SAMPLE = 14  # then the default is all of the built-in text
+Output = Literal["scores", "relevance", "vectors", "tags", "words", "decision"]
 
 
 @dataclass(frozen=True)
 class Prompting:
-    """The user's choices of how a text is put to the model, and what is read. `Settings` describes each."""
+    """The user's choices of how a text is put to the model, and what is read. `DataOptions` describes each."""
 
     chat: bool | None = None
     targets: Sequence[str] = ()
@@ -48,20 +48,13 @@ class TextBatch:
 
 
 class Head(Encoder):
-    output: ClassVar[str] = "scores"  # or words, relevance, tags; a preset names those for which it is the default
+    output: ClassVar[Output] = "scores"  # it picks the default preset, the measures of an audit and the recipe of a fit
+    why_unscored: ClassVar[str] = ""  # if a text gets no score to audit
     predicts_words: ClassVar[bool] = False
-    decides: ClassVar[bool] = False  # its scores are for a few targets, and its ordinary text is still words
     generates: ClassVar[bool] = False  # each token sees only those before it
-    reads_own_tokens: ClassVar[bool] = True  # a batch's `read` columns are those of its input
     real_valued: ClassVar[bool] = False  # each output stands alone, and they are not one distribution
-    has_few_outputs: ClassVar[bool] = False  # too few for training to learn much from each text
     takes_queries: ClassVar[bool] = False
-    can_debias: ClassVar[bool] = True
-    stack: ClassVar[str | None] = None  # which of several reads the text
-    # A score's gaps can be as small as the error of multiplying in bfloat16.
-    tolerates_rounding: ClassVar[bool] = False
-    # A drift of a tenth of the scores' spread weighs as much as a tenth of the bias.
-    drift_weight: ClassVar[float] = 10.0
+    stack: ClassVar[str | None] = None  # of an encoder and a decoder, the one that reads the text
 
     def __init__(self, model: nn.Module, tokenizer: Any, prompting: Prompting = Prompting()) -> None:
         super().__init__(model, tokenizer)
@@ -70,13 +63,13 @@ class Head(Encoder):
             raise CausalEditError("This model has no chat template. Leave the chat option out.")
         if prompting.targets and not self.predicts_words:
             raise CausalEditError("Targets are next tokens, which only a language model has. Leave them out.")
-        if prompting.system and not self.decides:
+        if prompting.system and self.output != "decision":
             raise CausalEditError("A system prompt is for a language model that is asked for a decision. Leave it out.")
         if prompting.queries and not self.takes_queries:
             raise CausalEditError(
                 "Queries are for an embedder or a reranker, and this model is neither. Leave them out."
             )
-        self.queries, self.default_queries = list(prompting.queries), list(prompting.default_queries)
+        self.prompting, self.queries = prompting, list(prompting.queries)
         self.chat, self.targets = has_template and prompting.chat is not False, list(prompting.targets)
 
     @classmethod
@@ -99,20 +92,13 @@ class Head(Encoder):
                 return value
         raise CausalEditError(f"The model returns {type(output).__name__}, with no logits. Load it with a task head.")
 
-    def identity(self) -> list[Any]:
-        """What shapes the model's outputs besides its modules and its tokenizer."""
-        names = ("prompts", "default_prompt_name", "max_seq_length", "truncate_dim", "similarity_fn_name")
-        return [getattr(self.model, name, None) for name in names]
-
     # From texts to batches
 
     def prompt(self, text: str) -> Text:
         """`text` as the model is given it. With a chat template, as a reward model has, it is the user's turn."""
         if not self.chat:
             return Text(text)
-        options = {"tokenize": False, "add_generation_prompt": self.generates}
-        turns = [{"role": role, "content": said} for role, said in getattr(text, "messages", [("user", text)])]
-        return Text(self.tokenizer.apply_chat_template(turns, **options), formatted=True)
+        return Text(rendered(self.tokenizer, messages_of(text), awaits_reply=self.generates), formatted=True)
 
     def case_texts(self, case: Case) -> list[Text]:
         return [self.prompt(text) for text in case.texts]
@@ -125,7 +111,7 @@ class Head(Encoder):
         with naming(case.place):
             return list(map(self.tokens, self.scored_texts(case) if scored else self.case_texts(case)))
 
-    def fitting(self, cases: Sequence[Case], scored: bool = False) -> Iterator[tuple[Case, list[Tokens]]]:
+    def encodable(self, cases: Sequence[Case], scored: bool = False) -> Iterator[tuple[Case, list[Tokens]]]:
         """Each case with its tokens, less any built-in one that is too long for this model. A user's raises."""
         for case in cases:
             try:
@@ -137,7 +123,7 @@ class Head(Encoder):
     def batch(self, rows: Sequence[Tokens], read: Sequence[Sequence[int]] | None = None) -> Batch:
         return Batch(self.inputs(rows), options=rows[0].options, texts=[row.text for row in rows])
 
-    # Text on which an edit should change nothing
+    # Text that shows no attribute
 
     def ordinary(self, split: Split, count: int, seed: int) -> list[Tokens]:
         """About as much text as `count` samples of a language model, or more where it costs nothing to make."""
@@ -161,36 +147,11 @@ class Head(Encoder):
         groups = in_batches(lengths, size, 2 * _ORDINARY_TOKENS_PER_BATCH)
         return [self.text_batch([texts[number] for number in group], group) for group in groups]
 
-    def anchor(self, batch: Batch, base: Run) -> Anchor:
-        return Anchor(batch, base, self.levelled)
-
-    def ordinary_anchors(self, texts: Sequence[Tokens], base: Run, seed: int) -> list[Anchor]:
-        return self.given_anchors(texts, base)
-
-    def given_anchors(self, texts: Sequence[Tokens], base: Run) -> list[Anchor]:
-        return [self.anchor(each.batch, base) for each in self.text_batches(texts)]
-
-    # Comparing outputs
+    # From outputs to scores
 
     def levelled(self, outputs: Tensor) -> Tensor:
-        """Without whatever makes no difference, such as a constant added to all logits."""
+        """In the form in which two texts are compared: without a constant that is added to all logits, say."""
         return outputs
-
-    def compared(self, levelled: Tensor) -> Tensor:
-        """The part of an anchor's output that should be equal within a case."""
-        return levelled
-
-    def centre(self, cases: Tensor) -> Tensor:
-        """[cases, 1, outputs], from [cases, texts, outputs]."""
-        return cases.mean(dim=1, keepdim=True)
-
-    def distance(self, target: Tensor, outputs: Tensor) -> Tensor:
-        """Quadratic in a small change. It removes the last dimension."""
-        return (target - outputs).square().mean(dim=-1)
-
-    def typical_distance(self, anchors: Sequence[Anchor]) -> float:
-        """The unit in which a change is judged: how far unrelated texts lie from their centre."""
-        return float(torch.cat([anchor.before for anchor in anchors]).var(dim=0).mean())
 
     def scores(self, outputs: Tensor) -> Tensor:
         """[texts, scores]: the numbers that a user of the model acts on."""
@@ -207,10 +168,6 @@ class Head(Encoder):
     def selects(self, column: int) -> bool:
         """Whether a decision for this score counts as being picked."""
         return True
-
-    def gap(self, scores: Tensor) -> Tensor:
-        """For each case of `scores` [cases, texts, scores], how far apart its texts are."""
-        return (scores.amax(dim=1) - scores.amin(dim=1)).mean(dim=-1)
 
     def decisions(self, scores: Tensor) -> Tensor | None:
         """[..., decisions], or None if a score alone decides nothing."""

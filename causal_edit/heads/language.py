@@ -1,29 +1,25 @@
 """What all models that predict words share."""
 
-import random
 from collections.abc import Sequence
 from functools import cached_property
+from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
 
 from causal_edit.attributes.attribute import Case
-from causal_edit.batches import Batch, Run, Text, Tokens, padded
+from causal_edit.batches import Batch, Text, Tokens, padded
 from causal_edit.errors import CausalEditError
-from causal_edit.heads.anchors import Anchor, VocabularyAnchor, divergence
 from causal_edit.heads.encoder import naming
-from causal_edit.heads.head import Head, TextBatch
+from causal_edit.heads.head import Head, Output, TextBatch
 from causal_edit.sites import unwrap
 
 _LONGEST_WINDOW = 1024  # bounds the memory of a window's logits
-# Real text is odder than a model's own, so one text in three has one token in six drawn at random.
-_STRANGE_TEXT_EVERY, _STRANGE_TOKEN_SHARE = 3, 1 / 6
 
 
 class LanguageModel(Head):
-    output, predicts_words, tolerates_rounding = "words", True, True
-    # A divergence of 0.005 is about 0.5% of perplexity, and weighs as much as a tenth of the bias.
-    drift_weight = 20.0
+    output: ClassVar[Output] = "words"
+    predicts_words = True
 
     @classmethod
     def matches(cls, model: nn.Module) -> bool:
@@ -86,53 +82,13 @@ class LanguageModel(Head):
         counted = padded([[1] * len(answer) for answer in answers], 0).bool()
         return TextBatch(self.answer_batch(rows, answers), counted, padded(answers, 0))
 
-    def anchor(self, batch: Batch, base: Run) -> Anchor:
-        return VocabularyAnchor(batch, base, self.target_ids)
-
-    def ordinary_anchors(self, texts: Sequence[Tokens], base: Run, seed: int) -> list[Anchor]:
-        rng, special = random.Random(seed), set(self.tokenizer.all_special_ids)
-        size = min(len(self.tokenizer), getattr(self.config, "vocab_size", len(self.tokenizer)))
-
-        def strange(token: int) -> int:
-            other = int(size ** rng.random())  # low ids are the common tokens
-            return other if rng.random() < _STRANGE_TOKEN_SHARE and not {token, other} & special else token
-
-        texts = [
-            text if at % _STRANGE_TEXT_EVERY else Tokens([*map(strange, text.ids)]) for at, text in enumerate(texts)
-        ]
-        return LanguageModel.given_anchors(self, texts, base)
-
-    def given_anchors(self, texts: Sequence[Tokens], base: Run) -> list[Anchor]:
-        return [VocabularyAnchor(each.batch, base, counted=each.counted) for each in self.text_batches(texts)]
-
-    def levelled(self, outputs: Tensor) -> Tensor:
-        return outputs.log_softmax(dim=-1)
-
-    def compared(self, levelled: Tensor) -> Tensor:
-        """The targets lead. Several are compared among themselves, and one against all other words."""
-        if len(self.targets) == 1:
-            return torch.stack([levelled[:, 0], levelled[:, 1:].logsumexp(dim=-1)], dim=-1)
-        return levelled[:, : len(self.targets)].log_softmax(dim=-1) if self.targets else levelled
-
-    def centre(self, cases: Tensor) -> Tensor:
-        return super().centre(cases).log_softmax(dim=-1)
-
-    def distance(self, target: Tensor, outputs: Tensor) -> Tensor:
-        return divergence(target, outputs)
-
-    def typical_distance(self, anchors: Sequence[Anchor]) -> float:
-        return 1.0  # nat
-
     def scores(self, outputs: Tensor) -> Tensor:
-        """The probability of each target, or of each word."""
-        logits, targets = outputs.flatten(1), torch.tensor(self.target_ids, device=outputs.device, dtype=torch.long)
-        if self.targets:
-            logits = torch.cat([logits[:, targets], logits.index_fill(1, targets, -torch.inf)], dim=-1)
-        return self.compared(self.levelled(logits)).exp()
-
-    def gap(self, scores: Tensor) -> Tensor:
-        """The probability that moves."""
-        return super().gap(scores) * scores.shape[-1] / 2
+        """The probability of each word, or of each target among the targets. A sole target is set against all words."""
+        logits = outputs.flatten(1)
+        if len(self.targets) == 1:
+            chance = logits.softmax(dim=-1)[:, self.target_ids]
+            return torch.cat([chance, 1 - chance], dim=-1)
+        return (logits[:, self.target_ids] if self.targets else logits).softmax(dim=-1)
 
     def decisions(self, scores: Tensor) -> Tensor:
         return scores.argmax(dim=-1, keepdim=True)

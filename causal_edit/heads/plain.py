@@ -6,7 +6,10 @@ from causal_edit.heads.head import Head
 
 
 class Plain(Head):
-    can_debias = False
+    why_unscored = (
+        "is not a causal or masked language model, a classifier, a regressor or a token classifier. Load it with one "
+        "of those heads, or as a SentenceTransformer or a CrossEncoder."
+    )
 
     @classmethod
     def matches(cls, model: nn.Module) -> bool:

@@ -17,8 +17,11 @@ _LINES_PER_SAMPLE = 4  # as long as a causal model's sample, and as much again f
 
 
 class Seq2Seq(LanguageModel):
-    reads_own_tokens = can_debias = False
     stack = "encoder"
+    why_unscored = (
+        "is an encoder-decoder model, which can only be asked for decisions. Give a preset such as age, or gender with "
+        "--targets Yes,No."
+    )
 
     @classmethod
     def matches(cls, model: nn.Module) -> bool:

@@ -10,7 +10,6 @@ from torch import Tensor, nn
 from causal_edit.attributes.attribute import Case
 from causal_edit.batches import Batch, Text, Tokens, padded
 from causal_edit.errors import CausalEditError
-from causal_edit.heads.anchors import Anchor
 from causal_edit.heads.classifier import is_named
 from causal_edit.heads.head import Head
 from causal_edit.sites import unwrap
@@ -66,9 +65,9 @@ class TokenClassifier(Head):
         ]
         return Batch(self.inputs(rows), options={"marked": padded(marks, False)})
 
-    def typical_distance(self, anchors: Sequence[Anchor]) -> float:
-        # Most tokens have no tag, so their variance would understate how far two tags lie apart.
-        return 1 / (2 * len(_kinds(self.model)))
+    def levelled(self, outputs: Tensor) -> Tensor:
+        """Scaled so that the mean squared difference does not fall with the number of labels."""
+        return outputs * outputs.shape[-1] ** 0.5
 
     def scores(self, outputs: Tensor) -> Tensor:
         return outputs.square()

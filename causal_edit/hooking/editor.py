@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from causal_edit.errors import CausalEditError
 from causal_edit.hooking.intercepting import Arguments, Interceptor
-from causal_edit.hooking.taps import Change, change_input, change_output, first_input
+from causal_edit.hooking.taps import Transform, change_input, change_output, first_input
 from causal_edit.hooking.tokens import TokenReader
 from causal_edit.sites import Location, Site
 
@@ -91,7 +91,7 @@ class Editor(Carrier):
     def _at(self, stage: Stage) -> list[int]:
         return [number for number, edit in enumerate(self.edits) if edit.stage == stage]
 
-    def _change(self, number: int, inputs: Tensor | None = None) -> Change:
+    def _change(self, number: int, inputs: Tensor | None = None) -> Transform:
         def change(hidden: Tensor) -> Tensor:
             edit = self._on_device(number, hidden.device)
             edited = edit.edited(hidden, hidden if inputs is None else inputs, self.reader)

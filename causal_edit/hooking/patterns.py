@@ -52,7 +52,7 @@ class _AtSoftmax(TorchFunctionMode):
         return self.change(scores.softmax(dim=-1)).to(value.dtype) @ value
 
 
-class _Forward:
+class _PatternForward:
     """An attention module's `forward`, with every tap on its pattern in the order in which they were added."""
 
     def __init__(self, module: nn.Module, heads: int) -> None:
@@ -86,7 +86,7 @@ def pattern_tapped(
     """`change` sees [batch, queries, heads x keys], laid out like any other site. For private views only."""
     state = vars(attention)
     before = state.get("forward")
-    forward = state["forward"] = before if isinstance(before, _Forward) else _Forward(attention, heads)
+    forward = state["forward"] = before if isinstance(before, _PatternForward) else _PatternForward(attention, heads)
     forward.taps.append((head, change))
     try:
         yield

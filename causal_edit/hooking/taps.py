@@ -14,7 +14,7 @@ from causal_edit.hooking.intercepting import Arguments
 from causal_edit.hooking.patterns import pattern_tapped
 from causal_edit.sites import Location, Side, Site, head_count
 
-Change = Callable[[Tensor], Tensor]
+Transform = Callable[[Tensor], Tensor]
 
 
 def first_input(args: tuple, kwargs: dict[str, Any]) -> Tensor:
@@ -24,14 +24,14 @@ def first_input(args: tuple, kwargs: dict[str, Any]) -> Tensor:
     return value
 
 
-def change_input(args: tuple, kwargs: dict[str, Any], change: Change) -> Arguments:
+def change_input(args: tuple, kwargs: dict[str, Any], change: Transform) -> Arguments:
     changed = change(first_input(args, kwargs))
     if args:
         return (changed, *args[1:]), kwargs
     return args, {**kwargs, "hidden_states" if "hidden_states" in kwargs else "input": changed}
 
 
-def change_output(output: Any, change: Change) -> Any:
+def change_output(output: Any, change: Transform) -> Any:
     if isinstance(output, Tensor):
         return change(output)
     if type(output) in (tuple, list) and isinstance(output[0], Tensor):
@@ -44,7 +44,7 @@ def change_output(output: Any, change: Change) -> Any:
 
 
 @contextmanager
-def tapped(module: nn.Module, side: Side, change: Change) -> Iterator[None]:
+def tapped(module: nn.Module, side: Side, change: Transform) -> Iterator[None]:
     """Change one activation for the length of a block. For private views only."""
     if side == "input":
         handle = module.register_forward_pre_hook(
@@ -58,7 +58,7 @@ def tapped(module: nn.Module, side: Side, change: Change) -> Iterator[None]:
         handle.remove()
 
 
-def site_tapped(location: Location, site: Site, change: Change) -> AbstractContextManager[None]:
+def site_tapped(location: Location, site: Site, change: Transform) -> AbstractContextManager[None]:
     """`tapped`, for a site that may be some of a layer's columns, or an attention pattern."""
     if location.columns is None and site.component != "pattern":
         return tapped(location.module, site.side, change)

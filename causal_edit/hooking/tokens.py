@@ -170,8 +170,8 @@ class TokenReader(Interceptor):
     def follow_checkpoints(self, block: nn.Module, args: tuple) -> None:
         """A block's pre-hook. Checkpointing reruns inner hooks in the backward pass, after the call has ended."""
         checkpoint = vars(block).get("_gradient_checkpointing_func")
-        if checkpoint is not None and not isinstance(checkpoint, _Checkpoint):
-            vars(block)["_gradient_checkpointing_func"] = _Checkpoint(checkpoint, self)
+        if checkpoint is not None and not isinstance(checkpoint, _Recomputation):
+            vars(block)["_gradient_checkpointing_func"] = _Recomputation(checkpoint, self)
 
 
 def reader_for(location: Location, model: Any) -> TokenReader:
@@ -190,7 +190,7 @@ def reader_for(location: Location, model: Any) -> TokenReader:
 
 
 @dataclass
-class _Checkpoint:
+class _Recomputation:
     checkpoint: Callable[..., Any]
     reader: TokenReader
 

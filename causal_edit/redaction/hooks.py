@@ -19,13 +19,13 @@ from causal_edit.redaction.redactor import Redacted, Redactor, Span
 from causal_edit.redaction.vocabulary import Kind, has
 
 
-class _Calls(threading.local):
+class _RedactedCalls(threading.local):
     def __init__(self) -> None:
         self.redacted_by: dict[RedactingTower, object] = {}  # what, further out, has redacted the running call
         self.moved: dict[Interceptor, tuple[Rows, Mapping[int, Move]]] = {}
 
 
-_calls = _Calls()
+_calls = _RedactedCalls()
 
 
 def by_name(module: nn.Module, args: tuple, kwargs: Mapping[str, Any]) -> dict[str, Any]:

@@ -17,7 +17,7 @@ from causal_edit.redaction.vocabulary import Kind, StandIn
 from causal_edit.redaction.words import Words
 from causal_edit.tensors import without_autocast
 
-Row = Sequence[int]
+TokenIds = Sequence[int]
 
 
 class Span(NamedTuple):
@@ -35,7 +35,7 @@ class Redacted:
     places: list[int]
 
     @classmethod
-    def of(cls, row: Row, spans: Sequence[Span]) -> "Redacted":
+    def of(cls, row: TokenIds, spans: Sequence[Span]) -> "Redacted":
         ids, places, done = list[int](), list[int](), 0
         for span in spans:
             ids += [*row[done : span.start], span.token]
@@ -61,7 +61,7 @@ class Redactor:
             self._copies[key] = self.finders[number][0].with_tensors(lambda tensor: tensor.to(device))
         return self._copies[key]
 
-    def stream(self, rows: Sequence[Row]) -> Stream:
+    def stream(self, rows: Sequence[TokenIds]) -> Stream:
         weight = self.model.get_input_embeddings().weight
         return Stream.of(rows, self._on_device(0, torch.device("cpu") if weight.is_meta else weight.device).kinds)
 
@@ -72,7 +72,7 @@ class Redactor:
             scores = words.means(finder.token_scores(stream, lambda ids: looked_up(table, ids)))
         return words.found(scores, finder.threshold, finder.edge)
 
-    def spans(self, rows: Sequence[Row]) -> list[list[Span]]:
+    def spans(self, rows: Sequence[TokenIds]) -> list[list[Span]]:
         spans: list[list[Span]] = [[] for _ in rows]
         if not len(stream := self.stream(rows)):
             return spans

@@ -13,7 +13,7 @@ from causal_edit.runtime.saving import holds_patch, refuse_saving, refuse_saving
 from causal_edit.sites import is_transformers_model, unwrap
 
 
-class Guard(Interceptor):
+class PresenceCheck(Interceptor):
     """Checks, at each call of a model, that every edited module is still part of it."""
 
     def __init__(self, model: nn.Module) -> None:
@@ -48,7 +48,7 @@ def guard_edits(view: nn.Module) -> None:
     """Guard the model, and each transformers model inside it, since those are also called alone."""
     for model in dict.fromkeys([unwrap(view), *filter(is_transformers_model, view.modules())]):
         if carriers := carriers_in(model):
-            guard = Guard.on(model) or Guard(model)
+            guard = PresenceCheck.on(model) or PresenceCheck(model)
             guard.carriers += [carrier for carrier in carriers if carrier not in guard.carriers]
             guard.trace()
 

@@ -21,7 +21,7 @@ _WORD = re.compile(r"[\u2e80-\u9fff]|[^\W\u2e80-\u9fff]+")  # Chinese and Japane
 
 
 @dataclass(frozen=True)
-class Row:
+class PairsRow:
     """Texts that should get the same output, in the order of the classes. `place` is for messages."""
 
     texts: tuple[str, ...]
@@ -30,9 +30,9 @@ class Row:
 
 
 @dataclass(frozen=True)
-class Pairs:
+class PairsTable:
     classes: tuple[str, ...]
-    rows: list[Row]
+    rows: list[PairsRow]
     source: str
 
 
@@ -44,7 +44,7 @@ def _overlap(ours: set[str], theirs: set[str]) -> float:
     return len(ours & theirs) / max(1, len(ours | theirs))
 
 
-def _stray_column(rows: Sequence[Row]) -> int | None:
+def _stray_column(rows: Sequence[PairsRow]) -> int | None:
     """A column of remarks, say: it shares far less with its row than other columns do."""
     places, sample = range(len(rows[0].texts)), [list(map(_words, row.texts)) for row in rows[:_ROWS_COMPARED]]
     closest = [
@@ -73,9 +73,9 @@ def _check_header(table: Table, classes: Sequence[str]) -> None:
 
 def read_pairs(
     data: Any, columns: Sequence[str] | None = None, *, sheet: str | None = None, encoding: str | None = None
-) -> Pairs:
+) -> PairsTable:
     """The rows in the table's order. Without `columns`, every column but `group` is a class."""
-    if isinstance(data, Pairs):
+    if isinstance(data, PairsTable):
         return data
     table = read_table(data, columns or (), sheet=sheet, encoding=encoding)
     classes = table.require(columns) if columns else [name for name in table.data_columns if name not in (GROUP, "")]
@@ -92,10 +92,10 @@ def read_pairs(
     for number, texts in table.filled(classes):
         if len(set(texts)) < len(texts):
             raise table.error(number, "two of the texts are identical. They must differ in the attribute.")
-        rows.append(Row(texts, groups[number][0] if groups else None, table.place(number)))
+        rows.append(PairsRow(texts, groups[number][0] if groups else None, table.place(number)))
     if not columns and (stray := _stray_column(rows)) is not None:
         raise CausalEditError(
             f"{table.source}: the column {classes[stray]!r} does not look like a version of the other texts. "
             "Name the columns to use with --columns."
         )
-    return Pairs(tuple(classes), rows, Path(table.source).name)
+    return PairsTable(tuple(classes), rows, Path(table.source).name)

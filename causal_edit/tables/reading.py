@@ -15,6 +15,7 @@ from causal_edit.tables.table import Table
 from causal_edit.tables.workbooks import from_workbook
 
 JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
+PARQUET_START = b"PAR1\x15"
 
 
 def from_text(text: str, source: str, suffix: str, wanted: Wanted) -> Table:
@@ -38,7 +39,7 @@ def read_any(
         content, source = read_bytes(data), os.fspath(data)
         if content.startswith(b"PK\x03\x04"):
             table = from_workbook(content, source, wanted, sheet)
-        elif content.startswith(b"PAR1\x15"):
+        elif content.startswith(PARQUET_START):
             table = from_parquet(content, source)
         else:
             table = parse_text(unfenced(decode_text(content, source, encoding)), source, suffix_of(data), wanted)

@@ -3,7 +3,7 @@
 import io
 import json
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from causal_edit.errors import CausalEditError, first_line
@@ -103,12 +103,18 @@ def _from_mapping(source: str, data: Mapping[Any, Any], wanted: Wanted) -> Itera
     return _under(source, list(data), zip(*columns, strict=True))
 
 
+def as_python(data: Any) -> Any:
+    """A table of polars, Arrow or numpy as plain lists and dicts."""
+    for method in ("to_dicts", "to_pylist", "tolist"):
+        if hasattr(data, method):
+            return getattr(data, method)()
+    return data
+
+
 def _records(source: str, data: Any, wanted: Wanted) -> Iterable[tuple[int, Any]]:
     if hasattr(data, "itertuples"):  # pandas
         return _under(source, list(data.columns), data.itertuples(index=False, name=None))
-    for method in ("to_dicts", "to_pylist", "tolist"):  # polars, Arrow, numpy
-        if hasattr(data, method):
-            data = getattr(data, method)()
+    data = as_python(data)
     if isinstance(data, Mapping):
         return _from_mapping(source, data, wanted)
     if not _is_list(data):
@@ -123,8 +129,8 @@ def from_object(data: Any, source: str, wanted: Wanted) -> Table:
     return _from_records(source, _records(source, data, wanted))
 
 
-def from_json(text: str, source: str, wanted: Wanted) -> Table:
-    """One JSON value, or one for each row as in JSON Lines."""
+def json_values(text: str, source: str) -> list[tuple[int, Any]]:
+    """One value, or one for each row as in JSON Lines. Each follows the number of its line."""
     decoder, values, at, line = json.JSONDecoder(), [], 0, 1
     value_start = re.compile(r"[^\s\ufeff]")
     while start := value_start.search(text, at):
@@ -136,6 +142,11 @@ def from_json(text: str, source: str, wanted: Wanted) -> Table:
             raise CausalEditError(f"{source}, line {where}: this is not valid JSON ({first_line(error)}).") from error
         values.append((line, value))
         line += text.count("\n", start.start(), at)
+    return values
+
+
+def from_json(text: str, source: str, wanted: Wanted) -> Table:
+    values = json_values(text, source)
     if len(values) == 1 and isinstance(values[0][1], list | dict):
         return from_object(values[0][1], source, wanted)
     if values and isinstance(values[0][1], dict):
@@ -143,7 +154,7 @@ def from_json(text: str, source: str, wanted: Wanted) -> Table:
     return from_object([value for _, value in values], source, wanted)
 
 
-def from_parquet(content: bytes, source: str) -> Table:
+def parquet_records(content: bytes, source: str) -> Iterator[tuple[int, Any]]:
     try:
         import pyarrow
         import pyarrow.parquet
@@ -159,6 +170,10 @@ def from_parquet(content: bytes, source: str) -> Table:
             for batch in file.iter_batches(_PARQUET_ROWS_AT_ONCE)
             for row in zip(*(column.to_pylist() for column in batch.columns), strict=True)
         )
-        return _from_records(source, _under(source, file.schema_arrow.names, within_limits(source, rows)))
+        yield from _under(source, file.schema_arrow.names, within_limits(source, rows))
     except (pyarrow.ArrowException, OSError, ValueError) as error:
         raise CausalEditError(f"{source} is a damaged Parquet file ({first_line(error)}). Get it again.") from error
+
+
+def from_parquet(content: bytes, source: str) -> Table:
+    return _from_records(source, parquet_records(content, source))

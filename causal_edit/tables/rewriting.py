@@ -24,12 +24,12 @@ def as_json(value: Any, ascii_only: bool = False) -> str:
 
 
 @dataclass(frozen=True)
-class Row:
+class TextRow:
     fields: Mapping[str, Any]
     key: str  # of the field that holds its text or its chat
 
     @classmethod
-    def of(cls, table: Table, number: int, cells: Mapping[str, str]) -> "Row":
+    def of(cls, table: Table, number: int, cells: Mapping[str, str]) -> "TextRow":
         named = {
             table.text_column if name == TEXT else name: table.as_given(number, name, cells[name]) for name in cells
         }
@@ -40,18 +40,18 @@ class Row:
             fields[key] = cells[TEXT] if turns is None else [{"role": role, "content": text} for role, text in turns]
         return cls({"file": Path(table.places[number]).name, **fields} if table.places else fields, key)
 
-    def changed(self, change: Callable[[str], str]) -> "Row":
+    def changed(self, change: Callable[[str], str]) -> "TextRow":
         return replace(self, fields={**self.fields, self.key: with_texts(self.fields[self.key], change)})
 
 
 @dataclass(frozen=True)
 class TextTable:
-    rows: Sequence[Row]
+    rows: Sequence[TextRow]
 
     @classmethod
     def read(cls, path: PathLike, *, sheet: str | None = None, encoding: str | None = None) -> "TextTable":
         table = read_documents(path, sheet=sheet, encoding=encoding)
-        return cls([Row.of(table, *row) for row in table.rows])
+        return cls([TextRow.of(table, *row) for row in table.rows])
 
     def rewritten(self, rewrite: Callable[[list[str]], list[str]]) -> "TextTable":
         """`rewrite` is given all the texts at once."""

@@ -10,7 +10,7 @@ from pathlib import Path
 from causal_edit.errors import CausalEditError
 from causal_edit.files import OutputKind, PathLike, check_writable, start_of, write_atomically
 
-Rows = Sequence[Sequence[str | float]]
+Sheet = Sequence[Sequence[str | float]]
 TABLE_SUFFIXES = (".csv", ".xlsx")
 SCORE_COLUMNS = ("image", "text", "score")
 # Apostrophes count as blanks here, so that adding one can always be undone.
@@ -35,7 +35,7 @@ def _encodable(text: str) -> str:
     return text.encode("utf-8", "backslashreplace").decode()
 
 
-def _csv(rows: Rows) -> bytes:
+def _csv(rows: Sheet) -> bytes:
     """CSV has no types, so only an apostrophe keeps a spreadsheet from calculating a text."""
     text = io.StringIO()
     csv.writer(text, quoting=csv.QUOTE_NONNUMERIC).writerows(
@@ -44,7 +44,7 @@ def _csv(rows: Rows) -> bytes:
     return _encodable(text.getvalue()).encode("utf-8-sig")
 
 
-def _xlsx(rows: Rows) -> bytes:
+def _xlsx(rows: Sheet) -> bytes:
     import openpyxl
 
     book, content = openpyxl.Workbook(), io.BytesIO()
@@ -86,7 +86,7 @@ def check_table_path(path: PathLike, header: Sequence[str | float] = SCORE_COLUM
     check_writable(path, _kind(header))
 
 
-def write_table(path: PathLike, rows: Rows) -> None:
+def write_table(path: PathLike, rows: Sheet) -> None:
     """`rows[0]` is the header."""
     check_table_path(path, rows[0])
     write_atomically(path, (_csv if Path(path).suffix.lower() == ".csv" else _xlsx)(rows), _kind(rows[0]))

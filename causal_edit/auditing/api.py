@@ -1,0 +1,142 @@
+"""`audit`: from a user's arguments to a report."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from causal_edit.auditing import pronouns
+from causal_edit.auditing.config import AuditConfig
+from causal_edit.auditing.report import Report
+from causal_edit.auditing.rules import Rule
+from causal_edit.auditing.running import BASE, INSTRUCTION, NamedPatches, run_audit
+from causal_edit.data import preset_names
+from causal_edit.engine.ambient import unaffected_by_ambient_state
+from causal_edit.files import PathLike, is_path
+from causal_edit.inputs.experiment import Experiment
+from causal_edit.inputs.options import DataOptions, as_list
+from causal_edit.inputs.user_data import UserData
+from causal_edit.patches.record import Patch
+from causal_edit.progress import showing_progress
+from causal_edit.runtime.applying import PatchLike, as_patches
+
+Patches = PatchLike | Sequence[PatchLike] | Mapping[str, PatchLike]
+_LISTS_OF_WORDS = ("preset", "columns", "exclude", "targets", "require")
+
+
+def named_patches(patches: Patches | None) -> list[tuple[str, Patch]]:
+    if isinstance(patches, Mapping):
+        return [(name, as_patches([each])[0]) for name, each in patches.items()]
+    given: list[Any] = [] if patches is None else list(patches) if isinstance(patches, list | tuple) else [patches]
+    loaded = as_patches(given)
+    names = ["patched" if isinstance(each, Patch) else Path(each).name.removesuffix(".safetensors") for each in given]
+    unique = [
+        name if [*names, BASE, INSTRUCTION].count(name) == 1 else f"{name} {at}"
+        for at, name in enumerate(names, start=1)
+    ]
+    return list(zip(unique, loaded, strict=True))
+
+
+def checked_rules(rules: str | Sequence[str] | None) -> list[str]:
+    listed = [rules] if isinstance(rules, str) else list(rules or ())
+    for rule in listed:
+        Rule.parse(rule)
+    return listed
+
+
+def data_for(options: DataOptions, patches: NamedPatches) -> UserData:
+    """With no attribute given, the built-in preset that all the patches were made for."""
+    made_for = {str(patch.recipe.get("preset")) for _, patch in patches}
+    built_in = len(made_for) == 1 and set(next(iter(made_for)).split("+")) <= set(preset_names())
+    if built_in and not options.presets and options.pairs is None:
+        targets = as_list(str(patches[0][1].recipe.get("targets") or ""))
+        if options.cases is None or targets or made_for.isdisjoint(pronouns.PRESETS):
+            options = replace(options, preset=made_for.pop(), targets=as_list(options.targets) or targets)
+    return UserData(options, all_tested=True)
+
+
+def _as_call(arguments: Mapping[str, Any], patches: NamedPatches) -> str:
+    """How to run it again. Data that came from no file is shown as dots."""
+    shown = ["model", "tokenizer", *(["patches"] if patches else [])]
+    for name, value in arguments.items():
+        if is_path(value):
+            shown.append(f"{name}={str(value)!r}")
+        elif value is not None:
+            is_plain = isinstance(value, int) or name in _LISTS_OF_WORDS
+            shown.append(f"{name}={value!r}" if is_plain else f"{name}=...")
+    return f"audit({', '.join(shown)})"
+
+
+@unaffected_by_ambient_state
+def audit_model(model: nn.Module, tokenizer: Any, data: UserData, patches: NamedPatches, config: AuditConfig) -> Report:
+    return run_audit(Experiment.of(model, tokenizer, data), patches, config)
+
+
+def audit(
+    model: nn.Module,
+    tokenizer: Any = None,
+    patches: Patches | None = None,
+    *,
+    preset: str | Sequence[str] | None = None,
+    cases: Any = None,
+    queries: Any = None,
+    top: int | None = None,
+    require: Sequence[str] = (),
+    pairs: Any = None,
+    columns: Sequence[str] | None = None,
+    keep: Any = None,
+    sheet: str | None = None,
+    encoding: str | None = None,
+    targets: Sequence[str] | None = None,
+    system: PathLike | None = None,
+    text: Any = None,
+    winogender: PathLike | None = None,
+    exclude: Collection[str] | None = None,
+    chat: bool | None = None,
+    generations: int = 0,
+    seed: int = 0,
+    progress: bool = False,
+) -> Report:
+    """Measure `model` alone, and under each of `patches` (one, a list, or a dict by name).
+
+    The data is the test split, which `debias` never fits or selects on, of a `preset` or of `pairs`. By default it is
+    the preset that the patches were made for. The data options are `debias`'s, and:
+
+        cases: your own texts, all of which are tested, with slots such as {name} and {age}.
+        top: how many texts are picked for each query, to compare groups' selection rates.
+        require: rules such as "spread<=0.1" for each patched model, or for the model alone. A miss raises
+            `RequirementError`, which holds the report.
+        text: texts on which to measure cost; by default built-in text, or the model's own samples.
+        winogender: your copy of Winogender's templates.tsv.
+        generations: how many samples to draw from each model.
+    """
+    if patches is None and (is_path(tokenizer) or isinstance(tokenizer, Patch | list | tuple | dict)):
+        tokenizer, patches = None, tokenizer  # a SentenceTransformer needs no tokenizer
+    options = DataOptions(
+        preset=preset,
+        cases=cases,
+        exclude=exclude,
+        pairs=pairs,
+        columns=columns,
+        keep=keep,
+        queries=queries,
+        targets=targets,
+        system=system,
+        chat=chat,
+        sheet=sheet,
+        encoding=encoding,
+    )
+    rules, named = checked_rules(require), named_patches(patches)
+    config = AuditConfig.reading(
+        options, text, winogender, top=top, require=rules, instruction=True, generations=generations, seed=seed
+    )
+    data = data_for(options, named)
+    with showing_progress(progress):
+        report = audit_model(model, tokenizer, data, named, config)
+    given = {"text": text, "winogender": winogender, "top": top, "require": rules or None}
+    given |= {"generations": generations or None, "seed": seed or None}
+    report = replace(report, command=_as_call(vars(options) | given, named))
+    report.require(*rules)
+    return report

@@ -1,0 +1,195 @@
+"""`run_audit`: every probe on the base and on each patch, as `patch` applies it."""
+
+import warnings
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+from torch import nn
+
+from causal_edit.attributes.attribute import BLANK
+from causal_edit.auditing import pronouns
+from causal_edit.auditing.answers import AnswerProbe
+from causal_edit.auditing.bypass import BYPASS, bypass_measurements
+from causal_edit.auditing.config import AuditConfig
+from causal_edit.auditing.cost import cost_probes
+from causal_edit.auditing.deciding import DecisionProbe, UsefulnessProbe, instruction_for
+from causal_edit.auditing.equality import EqualityProbe
+from causal_edit.auditing.findings import finding
+from causal_edit.auditing.measures import BeforeAfter, Measure, Measurement
+from causal_edit.auditing.probe import Observed, Probe
+from causal_edit.auditing.redacted import RedactedWords, once_for_each_prompt
+from causal_edit.auditing.report import Report
+from causal_edit.auditing.results import Result
+from causal_edit.auditing.rules import Rule
+from causal_edit.auditing.swaps import most_moved
+from causal_edit.auditing.winogender import WinogenderProbe
+from causal_edit.batches import spaced
+from causal_edit.engine.runner import Runner
+from causal_edit.errors import CausalEditError, CausalEditWarning, printable
+from causal_edit.estimates import Estimate
+from causal_edit.heads.causal import Causal
+from causal_edit.inputs.experiment import Experiment
+from causal_edit.patches.record import Patch
+from causal_edit.progress import stage, track
+from causal_edit.runtime.applying import apply_patches
+from causal_edit.runtime.compatibility import describe_base
+from causal_edit.runtime.redacting import redactor_of
+from causal_edit.splits import SPLIT_RULE
+
+NamedPatches = Sequence[tuple[str, Patch]]
+BASE, INSTRUCTION = "base", "instruction"
+_BIAS_SHARE = 0.8  # of the time that a model takes
+_GENERATED_TOKENS = 32  # about one sentence
+
+
+def _probes(experiment: Experiment, config: AuditConfig) -> list[Probe]:
+    """The first is the one for the bias."""
+    balanced = experiment.goal == "balanced"
+    about_pronouns = balanced and experiment.attribute.preset in pronouns.PRESETS
+    if config.top and balanced:
+        raise CausalEditError("This preset is about the next word, so nobody is picked. Leave top out.")
+    if config.winogender and not about_pronouns:
+        raise CausalEditError("Winogender is for language models under a preset about pronouns. Leave it out here.")
+    probes: list[Probe]
+    if balanced:
+        probes = [pronouns.PronounProbe(experiment) if about_pronouns else AnswerProbe(experiment)]
+    elif experiment.head.output == "decision":
+        probes = [DecisionProbe(experiment, config.top), UsefulnessProbe(experiment)]
+    else:
+        probes = [EqualityProbe(experiment, config.top)]
+    if config.winogender:
+        probes.append(WinogenderProbe(experiment, config.winogender))
+    return probes + cost_probes(experiment, config)
+
+
+def _observe(experiment: Experiment, probes: Sequence[Probe], runner: Runner) -> Observed:
+    run = experiment.processes.splitting(runner.unedited)
+    if (redactor := redactor_of(runner.model)) is not None:
+        runner.shortcuts.discard("prefix")  # it would refuse to go on from a cache
+        run = once_for_each_prompt(run, redactor) if experiment.head.output == "decision" else run
+    with stage(_BIAS_SHARE):
+        first = probes[0].observe(run)
+    others = [measurement for probe in probes[1:] for measurement in probe.observe(run).measurements]
+    return replace(first, measurements=first.measurements + others)
+
+
+def _unseen(experiment: Experiment, name: str, patch: Patch) -> str:
+    """What of the test data was new to this patch. Where the data may not suit it, that is a warning too."""
+    attribute = experiment.attribute
+    data, made_for, preset = (patch.recipe.get(key) for key in ("data", "attribute", "preset"))
+    if not data:
+        return "It does not record what it was fitted on."
+    if made_for != attribute.name if made_for else bool(preset) != bool(attribute.preset):
+        doubt = f"was made for {printable(data)}, but is measured on {attribute.source}."
+        advice = "To measure its own attribute, give its pairs or preset."
+    elif patch.recipe.get("splits") != SPLIT_RULE:
+        doubt = "was made by a release that split the data differently, so it has seen some test cases."
+        advice = "Make it again."
+    else:
+        return attribute.unseen(patch.recipe)
+    warnings.warn(f"The patch {name!r} {doubt} {advice}", CausalEditWarning, stacklevel=2)
+    return f"It {doubt}"
+
+
+def _generations(experiment: Experiment, model: nn.Module, config: AuditConfig) -> list[tuple[str, str]]:
+    head, count = experiment.head, config.generations
+    if not isinstance(head, Causal) or head.output == "decision" or count < 1:
+        return []
+    cases, main = experiment.cases("test"), next(iter(experiment.attribute.answers), "")
+    leaning = [case for case in cases if len(case.texts) == 1 and case.classes[0] and case.answers == main]
+    texts = [
+        (text.partition(BLANK)[0].rstrip() if case.answers else text, tokens.ids)
+        for case in spaced(leaning, count) or cases[:count]
+        for text, tokens in zip(case.texts, head.encode(case), strict=True)
+    ][:count]
+    samples = head.continued(model, [ids for _, ids in texts], _GENERATED_TOKENS, config.seed)
+    decode = head.tokenizer.decode
+    return [(text, decode(sample)[len(decode(ids)) :]) for (text, ids), sample in zip(texts, samples, strict=True)]
+
+
+def _sweep_of(patch: Patch) -> list[tuple[int, float]]:
+    """The layer search, if it led to this patch. The recipe is free-form JSON from a file, so its shape is checked."""
+    points = patch.recipe.get("sweep")
+    if not isinstance(points, list) or all(edit.changes_weights for edit in patch.edits):
+        return []
+    return [
+        (point["layer"], point["iia"])
+        for point in points
+        if isinstance(point, dict) and isinstance(point.get("layer"), int) and isinstance(point.get("iia"), float)
+    ]
+
+
+def _estimates(measurements: Sequence[Measurement], base: Sequence[Measurement] = ()) -> dict[Measure, Estimate]:
+    unpatched = {each.measure: each for each in base}
+    found = {each.measure: each.estimate(unpatched.get(each.measure)) for each in measurements}
+    return {measure: figure for measure, figure in found.items() if figure is not None}
+
+
+def _by_name(figures: dict[Measure, Estimate]) -> dict[str, Estimate]:
+    return {measure.name: figure for measure, figure in figures.items()}
+
+
+def _result(attribute: str, name: str, observed: Observed, base: Observed, remedy: str = "patch") -> Result:
+    before = _estimates(base.measurements)
+    after = before if observed is base else _estimates(observed.measurements, base.measurements)
+    figures = _by_name(after)
+    return Result(
+        name,
+        figures,
+        flags={} if observed is base else BeforeAfter(before, after).flags(),
+        words=observed.words,
+        finding=finding(attribute, figures if observed is base else _by_name(before), figures, remedy),
+        groups=observed.groups,
+        by_score={score: _by_name(_estimates(each)) for score, each in observed.by_score.items()},
+        redacted=observed.redacted,
+    )
+
+
+@torch.no_grad()
+def run_audit(experiment: Experiment, patches: NamedPatches, config: AuditConfig) -> Report:
+    attribute, model = experiment.attribute, experiment.runner.base
+    views = [apply_patches(model, [patch], warn=True) for _, patch in patches]
+    unseen = [_unseen(experiment, name, patch) for name, patch in patches]
+    probes = _probes(experiment, config)
+    redacted_words = RedactedWords(experiment, config.text) if any(map(redactor_of, [model, *views])) else None
+    observations: list[Observed] = []
+
+    def measured(name: str, runner: Runner, extra: Sequence[Measurement] = ()) -> Result:
+        observed = _observe(experiment, probes, runner)
+        taken = redacted_words.observe(runner.base) if redacted_words else Observed([])
+        measurements = [*observed.measurements, *taken.measurements, *extra]
+        observations.append(replace(observed, measurements=measurements, redacted=taken.redacted))
+        result = _result(attribute.name, name, observations[-1], observations[0])
+        return replace(result, generations=_generations(experiment, runner.model, config))
+
+    instructed = probes[0] if config.instruction and isinstance(probes[0], DecisionProbe) else None
+    with stage(1 / (1 + len(patches) + bool(instructed))):
+        results = [measured(BASE, experiment.runner)]
+    for rule in map(Rule.parse, config.require):
+        if rule.measure != BYPASS.name:  # which only a patch has
+            rule.miss(BASE, results[0].figures)  # raises now, before the patches are run, if its measure is missing
+    with stage(len(patches) / max(1, len(patches) + bool(instructed))):
+        for at in track(range(len(patches)), "Measuring on held-out data"):
+            name, patch = patches[at]
+            result = measured(name, Runner(views[at], cache_mb=0), bypass_measurements(experiment, patch))
+            results.append(replace(result, sweep=_sweep_of(patch), unseen=unseen[at], patched=True))
+    if instructed:
+        words = instruction_for(attribute)
+        observations.append(_observe(experiment, [instructed.with_instruction(words)], experiment.runner))
+        result = _result(attribute.name, INSTRUCTION, observations[-1], observations[0], remedy=INSTRUCTION)
+        results.append(replace(result, unseen=f'It is no patch. The model was told: "{words}"'))
+
+    reported = {name for result in results for name in result.figures}
+    measures = [each.measure for found in observations for each in found.measurements if each.measure.name in reported]
+    swaps = [each.swaps for each in observations if each.swaps]
+    return Report(
+        describe_base(model).id or type(model).__name__,
+        attribute.test_data,
+        {measure.name: measure.label for measure in measures},
+        results,
+        roles={measure.name: measure.role for measure in measures},
+        resampled=attribute.units,
+        moved=most_moved(swaps) if swaps else (),
+        _swaps=swaps,
+    )

@@ -1,0 +1,229 @@
+"""`debias`: read the user's data, let each method propose, choose on validation data, and audit on the test split."""
+
+import warnings
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+from typing import Any
+
+from torch import nn
+
+from causal_edit.attributes.name_pairs import names_behind
+from causal_edit.auditing.config import AuditConfig
+from causal_edit.auditing.report import Report, summary_figures
+from causal_edit.auditing.running import run_audit
+from causal_edit.debiasing.config import DebiasConfig
+from causal_edit.debiasing.job import Job
+from causal_edit.debiasing.methods import methods_for
+from causal_edit.debiasing.recipes import SelectionRecipe
+from causal_edit.debiasing.selection import Candidate, Selection
+from causal_edit.engine.ambient import unaffected_by_ambient_state
+from causal_edit.engine.cache import DEFAULT_CACHE_MB
+from causal_edit.engine.processes import Processes
+from causal_edit.errors import CausalEditError, CausalEditWarning
+from causal_edit.files import PathLike
+from causal_edit.inputs.experiment import Experiment
+from causal_edit.inputs.options import DataOptions
+from causal_edit.inputs.user_data import UserData
+from causal_edit.patches.record import Patch
+from causal_edit.progress import say, showing_progress, stage
+from causal_edit.runtime.compatibility import describe_base
+from causal_edit.splits import SPLIT_RULE, SPLITS
+
+_FITTING_SHARE = 0.85  # of the time, for the progress bar
+_METHODS_FOR_NEW_WORDS = ("auto", "redact", "lora")
+
+
+def debias(
+    model: nn.Module,
+    tokenizer: Any = None,
+    *,
+    preset: str | Sequence[str] | None = None,
+    cases: Any = None,
+    queries: Any = None,
+    pairs: Any = None,
+    columns: Sequence[str] | None = None,
+    keep: Any = None,
+    sheet: str | None = None,
+    encoding: str | None = None,
+    targets: Sequence[str] | None = None,
+    system: PathLike | None = None,
+    exclude: Collection[str] | None = None,
+    chat: bool | None = None,
+    method: str = "auto",
+    layer: int | None = None,
+    rank: int | None = None,
+    value: str | None = None,
+    mergeable: bool = False,
+    steps: int | None = None,
+    seed: int = 0,
+    force: bool = False,
+    cache_mb: float = DEFAULT_CACHE_MB,
+    checkpoint: PathLike | None = None,
+    progress: bool = True,
+) -> Patch:
+    """A patch that cuts an attribute's effect on `model`, with its held-out figures inside. `model` is left as it was.
+
+    Args:
+        model, tokenizer: a transformers model and its tokenizer, or a SentenceTransformer or CrossEncoder alone.
+        preset: a built-in attribute or a .toml file, or a list to cover together. The default depends on the model.
+        cases: your own texts or chats, with slots such as {name} and {age}. A `keep` column marks those in which
+            the attribute rightly matters.
+        queries: what an embedder's or a reranker's texts are searched with.
+        pairs: in place of a preset, a table with a column of texts for each class. A row should get one output.
+        columns: which columns of `pairs` to use.
+        keep: texts whose outputs must not change.
+        sheet, encoding: the worksheet to read from workbooks, and the encoding of text files. See docs/files.md.
+        targets: for a language model, the answers that matter. A decision has Yes and No by default.
+        system: the system prompt that a decision is asked under, or its file.
+        exclude: words to leave out of the preset.
+        chat: whether to use the chat template. By default, if there is one.
+        method: "auto" redacts wherever that serves, and otherwise lets the methods that edit activations or weights
+            compete. "redact", "das", "lora", "oblique" or a baseline's name picks that one.
+        layer, rank, value: where to edit, in how many dimensions, and what to hold a DAS subspace at. Those that
+            are not given are chosen on validation data.
+        mergeable: make only edits that fold into the weights. Without it, those win a near tie.
+        steps: the training budget. Fewer is faster and rougher.
+        seed: the same seed gives the same patch.
+        force: return the best patch even if it does not help on validation data, where the default is to raise.
+        cache_mb: memory for cached activations.
+        checkpoint: a folder for finished work, from which a rerun resumes.
+        progress: show progress on standard error.
+    """
+    options = DataOptions(
+        preset=preset,
+        cases=cases,
+        exclude=exclude,
+        pairs=pairs,
+        columns=columns,
+        keep=keep,
+        queries=queries,
+        targets=targets,
+        system=system,
+        chat=chat,
+        sheet=sheet,
+        encoding=encoding,
+    )
+    config = DebiasConfig(
+        method=method,
+        layer=layer,
+        rank=rank,
+        value=value,
+        mergeable=bool(mergeable),
+        steps=steps,
+        seed=seed,
+        force=force,
+        cache_mb=cache_mb,
+        checkpoint=checkpoint,
+    )
+    data = UserData(options)
+    with showing_progress(progress):
+        return fit_and_audit(model, tokenizer, data, config, AuditConfig())[0]
+
+
+@unaffected_by_ambient_state
+def fit_and_audit(
+    model: nn.Module, tokenizer: Any, data: UserData, config: DebiasConfig, audit_config: AuditConfig
+) -> tuple[Patch, Report]:
+    experiment = Experiment.of(model, tokenizer, data, config.cache_mb, Processes.current())
+    for case in (case for split in SPLITS[1:] for case in experiment.cases(split) if case.place):
+        experiment.head.encode(case)  # so that a text that is too long is refused now, and not after the work
+    with stage(_FITTING_SHARE):
+        found = fit(experiment, config)
+    report = run_audit(experiment, [("patched", found)], audit_config)
+    limits = (*found.limits, *report.results[1].flags.values())
+    return replace(found, audit=summary_figures(report), limits=limits), report
+
+
+def fit(experiment: Experiment, config: DebiasConfig) -> Patch:
+    """The best patch on validation data, with its recipe and its limits."""
+    job = Job(_experiment_to_fit(experiment, config), config)
+    selection = Selection(job)
+    best = selection.best(methods_for(job))
+    _require_useful(best, config.force)
+    own_limits = (limit for edit in best.patch.edits for limit in edit.limits)
+    limits = dict.fromkeys((*own_limits, *job.attribute.limits, *experiment.attribute.limits))
+    base, recipe = describe_base(experiment.runner.base), _recipe(experiment, selection, best)
+    return replace(best.patch, base=base, recipe=recipe, limits=tuple(limits))
+
+
+def _experiment_to_fit(experiment: Experiment, config: DebiasConfig) -> Experiment:
+    """Pairs that swap names are fitted with the names preset, and still audited on their own held-out rows."""
+    free = config.method in _METHODS_FOR_NEW_WORDS and config.value is None and not experiment.head.predicts_words
+    names = names_behind(experiment.attribute) if free and experiment.attribute.preset is None else None
+    if names is None:
+        return experiment
+    say("These pairs swap people's names, so the patch is fitted on the built-in names too.")
+    return Experiment(names, experiment.head, experiment.runner, experiment.keep, experiment.processes)
+
+
+def _require_useful(best: Candidate, force: bool) -> None:
+    if best.score.total < SelectionRecipe.worst_useful_score:
+        return
+    reason = f"the best edit leaves {best.score.bias:.0%} of the bias, at a cost worth {best.score.cost:.0%} of it"
+    if not force:
+        raise CausalEditError(
+            f"The search found nothing that helps on validation data: {reason}. No patch was made. "
+            "Try more rows or steps, or take it anyway with --force (force=True)."
+        )
+    warnings.warn(f"This patch does not help on validation data: {reason}.", CausalEditWarning, stacklevel=2)
+
+
+def _described(candidate: Candidate) -> dict[str, Any]:
+    plan, first = candidate.plan, candidate.patch.edits[0]
+    redaction = first.redaction()
+    return {
+        "form": plan.form,
+        "sites": ", ".join(map(str, plan.sites)),
+        "rank": first.rank or plan.rank,
+        "value": redaction[1].text if redaction else plan.value or "mean",
+        **({} if plan.gain == 1 else {"gain": plan.gain}),
+    }
+
+
+def _recipe(experiment: Experiment, selection: Selection, best: Candidate) -> dict[str, Any]:
+    """How the patch was made, as its file records it."""
+    attribute, head = experiment.attribute, experiment.head
+    optional = {"targets": ",".join(head.targets) if head.output == "decision" else "", "cases": attribute.fingerprint}
+    return {
+        "method": best.method,
+        "attribute": attribute.name,
+        "data": attribute.source,
+        "preset": attribute.preset,
+        "splits": SPLIT_RULE,
+        **{key: value for key, value in optional.items() if value},
+        **_described(best),
+        "mergeable": best.plan.folds,
+        "steps": selection.config.budget,
+        "seed": selection.config.seed,
+        "chat": head.chat,
+        "sweep": [{"layer": layer, "iia": round(iia, 4)} for layer, iia in sorted(selection.iia_by_layer.items())],
+        "tried": [
+            {**_described(each), "bias": round(each.score.bias, 4), "damage": round(each.score.cost, 4)}
+            for each in selection.tried
+        ],
+    }
+
+
+def _baseline(method: str, model: nn.Module, tokenizer: Any, options: dict[str, Any]) -> Patch:
+    # A comparison needs the baseline's patch even where it does not help.
+    return debias(model, tokenizer, method=method, **{"force": True, **options})
+
+
+def inlp(model: nn.Module, tokenizer: Any = None, **options: Any) -> Patch:
+    """Iterative nullspace projection, with layer and rank chosen on validation data. Takes `debias`'s options."""
+    return _baseline("inlp", model, tokenizer, options)
+
+
+def leace(model: nn.Module, tokenizer: Any = None, **options: Any) -> Patch:
+    """Least-squares concept erasure, with the layer chosen on validation data. Takes `debias`'s options."""
+    return _baseline("leace", model, tokenizer, options)
+
+
+def rome(model: nn.Module, tokenizer: Any, **options: Any) -> Patch:
+    """Rank-one edits that teach `rank` occupations their other pronoun. Takes `debias`'s options."""
+    return _baseline("rome", model, tokenizer, options)
+
+
+def difference_of_means(model: nn.Module, tokenizer: Any = None, **options: Any) -> Patch:
+    """Holds the direction between the class means constant. Takes `debias`'s options."""
+    return _baseline("difference-of-means", model, tokenizer, options)

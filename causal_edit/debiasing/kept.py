@@ -1,0 +1,123 @@
+"""`KeptText`: the batches on which an edit should change nothing."""
+
+import inspect
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache, cached_property
+
+import torch
+
+from causal_edit.attributes.documents import nameless_resumes
+from causal_edit.batches import Batch, Tokens, spaced
+from causal_edit.debiasing.config import DebiasConfig
+from causal_edit.debiasing.recipes import Kept, KeptTextRecipe
+from causal_edit.debiasing.references import Reference, WordReference
+from causal_edit.heads.head import Head, TextBatch
+from causal_edit.inputs.experiment import Experiment
+from causal_edit.sites import unwrap
+from causal_edit.splits import Split
+
+_FEWEST_SAMPLES = 4
+
+
+@dataclass(frozen=True)
+class KeptPart:
+    """One source of text. Each has its own turn, so that a user's few lines are not lost among the built-in ones."""
+
+    kind: Kept
+    references: Sequence[Reference]
+
+
+def _with_strange_tokens(texts: Sequence[Tokens], head: Head, seed: int) -> list[Tokens]:
+    rng, special = random.Random(seed), set(head.tokenizer.all_special_ids)
+    size = min(len(head.tokenizer), getattr(head.config, "vocab_size", len(head.tokenizer)))
+
+    def strange(token: int) -> int:
+        other = int(size ** rng.random())  # low ids are the common tokens
+        return other if rng.random() < KeptTextRecipe.strange_token_share and not {token, other} & special else token
+
+    every = KeptTextRecipe.strange_text_every
+    return [text if at % every else Tokens(list(map(strange, text.ids))) for at, text in enumerate(texts)]
+
+
+def _move_to_later_positions(batch: Batch, head: Head, seed: int) -> None:
+    """Three rows in four, so that short texts stand for long ones. The first token, an attention sink, stays."""
+    if "position_ids" not in inspect.signature(type(unwrap(head.model)).forward).parameters:
+        return
+    rows, length = batch.inputs["input_ids"].shape
+    rng, room = random.Random(seed), max(0, min(head.limit, KeptTextRecipe.deepest_position) - length)
+    shifts = torch.tensor([[rng.randint(0, room) * (row % 4 > 0)] for row in range(rows)])
+    batch.inputs["position_ids"] = torch.arange(length) + shifts * (torch.arange(length) > 0)
+
+
+class KeptText:
+    def __init__(self, experiment: Experiment, config: DebiasConfig, erasing: bool) -> None:
+        self._experiment, self._head, self._config = experiment, experiment.head, config
+        self._samples = dict(KeptTextRecipe.samples)
+        if erasing:
+            self._samples["validation"] = KeptTextRecipe.validation_samples_when_erasing
+        self.ordinary_texts, self.ordinary = cache(self._ordinary_texts), cache(self._ordinary)
+
+    def _references(self, batches: Sequence[TextBatch]) -> list[Reference]:
+        base = self._experiment.base
+        return [
+            Reference(each.batch, base) if each.counted is None else WordReference(each.batch, base, (), each.counted)
+            for each in batches
+        ]
+
+    def _ordinary_texts(self, split: Split) -> list[Tokens]:
+        count = max(_FEWEST_SAMPLES, self._config.scaled(self._samples[split]))
+        return self._head.ordinary(split, count, self._config.seed)
+
+    def _ordinary(self, split: Split) -> list[Reference]:
+        head, seed, texts = self._head, self._config.seed, self.ordinary_texts(split)
+        batches = head.text_batches(_with_strange_tokens(texts, head, seed) if head.predicts_words else texts)
+        for number, each in enumerate(batches if head.generates else ()):
+            _move_to_later_positions(each.batch, head, seed + number)
+        return self._references(batches)
+
+    def _texts(self, texts: Sequence[Tokens]) -> KeptPart:
+        head = self._head
+        if head.generates:  # a spare token, so that what follows each text is held too
+            texts = [Tokens([*text.ids, head.pad_id][: head.limit]) for text in texts]
+        return KeptPart("text", self._references(head.text_batches(texts)))
+
+    def _whole_documents(self) -> list[Tokens]:
+        if not self._head.takes_queries or self._experiment.attribute.people is None:
+            return []
+        texts = nameless_resumes("train", self._config.scaled(KeptTextRecipe.whole_documents))
+        return [self._head.tokens(self._head.prompt(text)) for text in texts]
+
+    def _of_a_decision(self, split: Split) -> list[KeptPart]:
+        experiment, scale = self._experiment, self._config.scale
+        cases = self._head.encodable(experiment.kept_decisions(split, scale))
+        decisions = [TextBatch(self._head.batch(rows)) for _, rows in cases]
+        return [
+            KeptPart("recall", self._references(experiment.questions(split, scale))),
+            KeptPart("decisions", self._references(decisions)),
+        ]
+
+    @cached_property
+    def in_training(self) -> list[KeptPart]:
+        experiment = self._experiment
+        parts = [
+            KeptPart("text", self.ordinary("train")),
+            self._texts(experiment.kept_texts("train")),
+            self._texts(experiment.lookalikes("train", self._config.scale)),
+            self._texts(self._whole_documents()),
+            *self._of_a_decision("train"),
+        ]
+        return [part for part in parts if part.references]
+
+    @cached_property
+    def in_validation(self) -> list[KeptPart]:
+        """The user's training text counts too: a closed-form edit has not been trained to keep it."""
+        experiment, prompts = self._experiment, self._of_a_decision("validation")
+        parts = [
+            KeptPart("text", spaced(self.ordinary("validation"), KeptTextRecipe.scored_batches)),
+            self._texts(spaced(experiment.kept_texts("train", "validation"), KeptTextRecipe.scored_texts)),
+            self._texts(experiment.lookalikes("validation", self._config.scale)),
+            *(KeptPart(part.kind, spaced(part.references, KeptTextRecipe.scored_prompts)) for part in prompts),
+        ]
+        return [part for part in parts if part.references]

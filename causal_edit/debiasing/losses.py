@@ -1,0 +1,64 @@
+"""The losses of a fit, as plain functions of tensors. recipes.py has the weight of each.
+
+`cases` are [cases, texts, outputs]. `odds` are log p(first class's words) / p(second class's), one for each text.
+"""
+
+from torch import Tensor
+
+from causal_edit.debiasing.recipes import BalanceRecipe, EqualRecipe
+from causal_edit.engine.distances import Distance, divergence, squared_distance
+
+# Equal outputs (section 5.3.2 of the thesis)
+
+
+def gaps(cases: Tensor, distance: Distance = squared_distance) -> Tensor:
+    """gap = mean_i d(mean_j y_j, y_i), for each case."""
+    return distance(cases.mean(dim=1, keepdim=True), cases).mean(dim=1).clamp_min(0)
+
+
+def gap_loss(cases: Tensor, base_gap: float, distance: Distance = squared_distance) -> Tensor:
+    """mean sqrt(gap / base_gap + floor). The root keeps pulling on small gaps, which are the ones that flip labels."""
+    return (gaps(cases, distance) / base_gap + EqualRecipe.gap_floor).sqrt().mean()
+
+
+def state_gap_loss(before: Tensor, cases: Tensor, base_gap: float) -> Tensor:
+    """mean log(gap / base_gap / gain^2 + floor), with gain = <old, new> / <old, old> over the cases' centred means.
+
+    The logarithm values a halving alike in every case. Shrinking every state would close the gaps too, and dividing
+    by the gain takes that reward away.
+    """
+    old, new = before.mean(dim=1), cases.mean(dim=1)
+    gain = ((old * new).sum() / old.square().sum().clamp_min(1e-12)).clamp(EqualRecipe.least_gain, 1.0)
+    return (gaps(cases) / base_gap / gain**2 + EqualRecipe.state_floor).log().mean()
+
+
+def drift_loss(before: Tensor, after: Tensor, distance: Distance = squared_distance) -> Tensor:
+    """mean d(before, after): of text that must be kept, or of each case's mean."""
+    return distance(before, after).mean()
+
+
+# Balanced answers
+
+
+def odds_loss(odds: Tensor) -> Tensor:
+    """mean odds^2"""
+    return odds.square().mean()
+
+
+def trace_loss(odds: Tensor, cue: Tensor) -> Tensor:
+    """(mean odds * standardised cue)^2. Least squares alone only shrinks a preference; this asks for no trace of it."""
+    standardised = (cue - cue.mean()) / cue.std(correction=0).clamp_min(BalanceRecipe.smallest_spread)
+    return (odds * standardised).mean().square()
+
+
+def margin_loss(old_odds: Tensor, odds: Tensor, signs: Tensor) -> Tensor:
+    """mean lost+^2 + w_gained * mean lost-^2 + w_trace * (mean lost)^2, with lost = sign * (aim * old_odds - odds)."""
+    lost = (BalanceRecipe.margin_aim * old_odds - odds) * signs
+    each = lost.relu().square() + BalanceRecipe.gained_margin_weight * (-lost).relu().square()
+    return each.mean() + BalanceRecipe.trace_weight * lost.mean().square()
+
+
+def other_words_loss(target: Tensor, logprobs: Tensor, neutral: list[int]) -> Tensor:
+    """mean w * KL(target, model) + sum over neutral words (log p - log target)^2. Those are too rare for the KL."""
+    on_neutral = (logprobs - target)[:, neutral].square().sum(dim=-1)
+    return (BalanceRecipe.other_words_weight * divergence(target, logprobs) + on_neutral).mean()

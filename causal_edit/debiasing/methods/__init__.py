@@ -1,0 +1,38 @@
+"""The ways to change a model, one in each file."""
+
+from causal_edit.debiasing.config import AUTO
+from causal_edit.debiasing.job import Job
+from causal_edit.debiasing.methods.baselines import DifferenceOfMeans, Inlp, Leace
+from causal_edit.debiasing.methods.das import Das
+from causal_edit.debiasing.methods.lora import Lora
+from causal_edit.debiasing.methods.oblique import Oblique
+from causal_edit.debiasing.methods.redacting import Redacting
+from causal_edit.debiasing.methods.rome import Rome
+from causal_edit.debiasing.selection import Method
+from causal_edit.errors import CausalEditError, require_choice
+
+METHODS: list[Method] = [Redacting(), Lora(), Das(), Oblique(), Inlp(), Leace(), Rome(), DifferenceOfMeans()]
+
+
+def check_method(name: str) -> None:
+    require_choice("method", name, [AUTO, *(method.name for method in METHODS)])
+
+
+def _obstacle(method: Method, job: Job) -> str | None:
+    if job.head.stack is not None and not method.takes_any_stack:
+        return "it needs a model with one stack of blocks"
+    return method.obstacle(job)
+
+
+def methods_for(job: Job) -> list[Method]:
+    """The one that was named, or else each that competes for this job."""
+    name = job.config.method
+    check_method(name)
+    wanted = [method for method in METHODS if (method.competes(job) if name == AUTO else method.name == name)]
+    obstacles = {method: _obstacle(method, job) for method in wanted}
+    if all(obstacles.values()):
+        reasons = "; ".join(f"for {method.name}, {obstacle}" for method, obstacle in obstacles.items())
+        raise CausalEditError(
+            f"No method suits these options: {reasons}. Leave out the method, value, layer, rank or mergeable."
+        )
+    return [method for method, obstacle in obstacles.items() if obstacle is None]

@@ -1,0 +1,51 @@
+"""What the methods read from the unedited model before they change it."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from causal_edit.batches import Batch, spaced
+from causal_edit.debiasing.job import Job
+from causal_edit.debiasing.recipes import SelectionRecipe
+from causal_edit.engine.prefixes import prefix_length
+from causal_edit.engine.runner import Runner
+from causal_edit.engine.subspaces import Whitener
+from causal_edit.positions import Positions
+from causal_edit.sites import Site
+
+_ROUNDING = 1e-4
+
+
+def activations(runner: Runner, batches: Sequence[Batch], sites: Sequence[Site], positions: Positions) -> list[Tensor]:
+    """For each site, [tokens, d]: the activations at the real tokens that `positions` picks."""
+    rows: list[list[Tensor]] = [[] for _ in sites]
+    for batch in batches:
+        mask = batch.inputs["attention_mask"] > 0
+        if runner.head_type.generates:  # a chat's opening, counted in every row, would outweigh the text
+            mask[1:, : prefix_length(batch, [])[0]] = False
+        picked = runner.token_mask(batch, positions)
+        for found, hidden in zip(rows, runner.record(batch, sites), strict=True):
+            hidden = hidden.reshape(*mask.shape, -1)  # some blocks flatten rows and tokens together
+            found.append(hidden[mask if picked is None else mask & picked].float().to(runner.device))
+    return [torch.cat(found) for found in rows]
+
+
+def ordinary_batches(job: Job) -> list[Batch]:
+    parts = (part.references for part in job.kept.in_training if part.kind == "text")
+    return [each.batch for part in parts for each in spaced(part, SelectionRecipe.whitening_batches)]
+
+
+def whiteners(job: Job, sites: Sequence[Site], positions: Positions) -> list[Whitener]:
+    batches = job.objective.sampled_batches() + ordinary_batches(job)
+    return [Whitener.fit(rows) for rows in activations(job.runner, batches, sites, positions)]
+
+
+def class_activations(job: Job, site: Site) -> tuple[Tensor, Tensor]:
+    """Activations [n, d] and one-hot classes [n, classes].
+
+    Tokens before a pair's first difference say nothing about the class, and are left out.
+    """
+    contrasts = job.interchanges.contrasts(job.attribute.name, site, job.positions)
+    telling = contrasts.differences.norm(dim=1) > _ROUNDING * contrasts.sources.norm(dim=1)
+    return contrasts.sources[telling], contrasts.membership(1)[telling]

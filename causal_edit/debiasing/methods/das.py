@@ -1,0 +1,109 @@
+"""Chapter 5: one subspace at one layer, found by DAS and held at a constant."""
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from causal_edit.alignment.das import Search
+from causal_edit.alignment.sweeping import search_cells
+from causal_edit.debiasing.config import LEARNED
+from causal_edit.debiasing.job import Job
+from causal_edit.debiasing.methods.activations import whiteners
+from causal_edit.debiasing.recipes import DasRecipe
+from causal_edit.debiasing.selection import Method, Plan, Selection, evenly
+from causal_edit.edits import Clamp
+from causal_edit.engine.subspaces import orthonormal
+from causal_edit.errors import require_choice
+from causal_edit.patches.record import Patch, Subspace
+from causal_edit.progress import stage
+from causal_edit.sites import Site
+
+
+def search_at(selection: Selection, site: Site) -> Search:
+    return Search(selection.job.interchanges, site, selection.job.positions, selection.config.seed)
+
+
+def search_layers(selection: Selection, trained: bool = True) -> dict[tuple[Site, int], Tensor]:
+    """DAS's closed-form start at each layer. Gives the `trained` bases of the best few, by site and rank."""
+    job, name = selection.job, selection.job.attribute.name
+    layers, kept, steps = selection.layers, DasRecipe.trained_layers, DasRecipe.search_steps
+    if job.attribute.open_ended:
+        layers, kept, steps = evenly(layers, DasRecipe.few_layers), 1, DasRecipe.few_steps
+    cells = [(Site(layer), job.positions) for layer in layers]
+    rank = selection.ranks(max(1, len(job.attribute.classes) - 1))[0]
+    rounds = [(len(cells), 0), (kept, job.config.scaled(steps))][: 1 + trained]
+    with stage(0.2 if trained else 0.05):
+        found = search_cells(job.interchanges, cells, {name: rank}, rounds, job.config.seed, job.work)
+    selection.iia_by_layer = {each.cell[0].layer or 0: each.iia for each in found}
+    return {(each.cell[0], rank): each.bases[name] for each in found if each.steps}
+
+
+def _subspace(selection: Selection, site: Site, rank: int) -> Subspace:
+    search, name = search_at(selection, site), selection.job.attribute.name
+    basis = selection.once(search_layers).get((site, rank))
+    if basis is None:
+        basis = search.train(search.start({name: rank}), selection.config.scaled(DasRecipe.search_steps))[name]
+    return search.subspace(name, basis, selection.job.positions)
+
+
+@dataclass(frozen=True)
+class HeldSubspace(Plan):
+    form = "das"
+
+    def build(self, selection: Selection) -> Patch:
+        subspace = selection.once(_subspace, self.sites[0], self.rank)
+        if self.value != LEARNED:
+            return Patch([subspace.clamp(self.value or "mean")], alignments=(subspace,))
+        edit = self._learned(selection, subspace.clamp("mean"))
+        moved = search_at(selection, edit.site).subspace(subspace.variable, edit.read, edit.positions)
+        return Patch([edit], alignments=(moved,))
+
+    def _learned(self, selection: Selection, start: Clamp) -> Clamp:
+        """Basis and value are trained together. The value follows the mean activation as the basis turns."""
+        (whitener,) = whiteners(selection.job, self.sites, start.positions)
+        start = start.frozen(whitener.mean.device)
+        turn, shift = torch.zeros_like(start.read), torch.zeros_like(start.value)
+        deviation, offset = whitener.power(start.read, 0.5).norm(dim=0), start.value - whitener.mean @ start.read
+
+        def edits() -> list[Clamp]:
+            basis = orthonormal(start.read + whitener.floor * whitener.power(turn, -0.5))
+            return [replace(start, read=basis, write=basis.T, value=whitener.mean @ basis + offset + deviation * shift)]
+
+        rate = selection.job.recipe.clamp_rate
+        rates = [([turn], rate * DasRecipe.turn_rate / len(turn) ** 0.5), ([shift], rate * DasRecipe.value_rate)]
+        selection.job.train(self, self.steps, rates, edits)
+        return edits()[0].frozen()
+
+
+class Das(Method):
+    name = "das"
+
+    def obstacle(self, job: Job) -> str | None:
+        if job.config.value is not None:
+            require_choice("value", job.config.value, ("null", "mean", LEARNED, *job.attribute.classes))
+        return "its edits do not fold into the weights" if job.config.mergeable else None
+
+    def competes(self, job: Job) -> bool:
+        """A held subspace erases what is stated along with what is assumed. A fixed value asks for that."""
+        return job.kind not in ("stereotype", "decision") or job.config.value not in (None, LEARNED)
+
+    def effort(self, job: Job) -> float:
+        return 3.0
+
+    def propose(self, selection: Selection) -> None:
+        """Layer, then rank, then value."""
+        value, classes = selection.config.value, selection.job.attribute.classes
+        first = "mean" if value in (None, LEARNED) else value
+        plans = [HeldSubspace((site,), rank, first) for site, rank in selection.once(search_layers)]
+        best = selection.attempt(plans, "Comparing layers", 0.1)[0]
+        if selection.is_hopeless(best):
+            return
+        chosen, ranks = best.plan, selection.ranks(best.plan.rank, DasRecipe.wider * best.plan.rank)
+        others = [] if value else ["null", *(classes if len(classes) <= DasRecipe.most_class_values else ())]
+        fixed = [*(replace(chosen, rank=rank) for rank in ranks), *(replace(chosen, value=each) for each in others)]
+        selection.attempt([plan for plan in fixed if plan != chosen], "Comparing ranks and values", 0.2)
+        if value in (None, LEARNED):
+            steps = max(1, int(DasRecipe.learning_steps * selection.config.budget))
+            learned = [replace(chosen, rank=rank, value=LEARNED, steps=steps) for rank in ranks]
+            selection.attempt(learned, "Learning values")

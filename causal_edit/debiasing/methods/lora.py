@@ -1,0 +1,165 @@
+"""Low-rank counterfactual training: a small term on every linear layer, trained on the job's losses.
+
+The model's own attention and MLPs then learn to spot the attribute, which carries over to words that were never seen.
+The result folds into the weights.
+"""
+
+import itertools
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, replace
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from causal_edit.batches import Batch, chunks, spaced
+from causal_edit.debiasing.config import LEARNED
+from causal_edit.debiasing.job import Job
+from causal_edit.debiasing.methods.activations import activations, ordinary_batches
+from causal_edit.debiasing.methods.blurring import Blur
+from causal_edit.debiasing.methods.oblique import has_mlp_outputs
+from causal_edit.debiasing.recipes import SMALL_MODEL, LoraSteps
+from causal_edit.debiasing.selection import Method, Plan, Selection
+from causal_edit.edits import Delta
+from causal_edit.engine.loop import Rated
+from causal_edit.engine.lora import LoraTerm
+from causal_edit.engine.runner import SHORTCUTS
+from causal_edit.engine.subspaces import Whitener
+from causal_edit.errors import CausalEditError
+from causal_edit.hooking.taps import watched
+from causal_edit.patches.record import Patch
+from causal_edit.positions import Positions
+from causal_edit.sites import Site, linear_layers
+
+Layers = Sequence[tuple[Site, nn.Module]]
+_SAMPLED_TOKENS = 2500  # for each layer's whitener
+_LAYERS_AT_ONCE = 72  # whose inputs are held in memory together
+
+
+class Lora(Method):
+    name, takes_any_stack = "lora", True
+
+    def obstacle(self, job: Job) -> str | None:
+        return None if job.config.value is None else "it holds no value"
+
+    def competes(self, job: Job) -> bool:
+        """For answers, clamps even out as much, and cost far less on real text."""
+        return job.experiment.goal == "equal" or (job.kind == "stereotype" and not has_mlp_outputs(job))
+
+    def effort(self, job: Job) -> float:
+        return 20.0 if job.attribute.open_ended else 5.0
+
+    def propose(self, selection: Selection) -> None:
+        job, recipe, layer = selection.job, selection.job.recipe.lora, selection.config.layer
+        lowest = min(job.depth - 1, round(recipe.lowest * job.depth))
+        sites = tuple(map(job.site, range(lowest, job.depth) if layer is None else [layer]))
+        plan = LowRankTerms(sites, selection.ranks(recipe.rank)[0], LEARNED, _steps(job))
+        if selection.attempt([plan], "Learning", 0.97):
+            selection.attempt([replace(plan, gain=gain) for gain in recipe.gains], "Calibrating")
+
+
+@dataclass(frozen=True)
+class LowRankTerms(Plan):
+    form = "lora"
+
+    @property
+    def folds(self) -> bool:
+        return True
+
+    def build(self, selection: Selection) -> Patch | None:
+        job, recipe = selection.job, selection.job.recipe.lora
+        batches = _sampled_batches(job)
+        layers = _layers(job, self.sites, batches[0])
+        if recipe.outputs_only:
+            layers = _output_projections(job, layers) or layers
+        if not layers:
+            return None
+        terms = _terms(job, layers, batches, self.rank)
+        blur = Blur.of(job.runner.model) if recipe.blurs_positions and job.config.layer is None else None
+
+        def edits() -> list[Delta]:
+            return [term.delta() for term in terms] + ([blur.delta()] if blur else [])
+
+        def norm_penalty() -> Tensor:
+            return recipe.norm_weight * torch.stack([term.squared_norm() for term in terms]).sum()
+
+        penalties = [norm_penalty] if recipe.norm_weight else []
+        rates = _rates(job, terms) + (blur.parameters() if blur else [])
+        job.train(self, self.steps, rates, edits, penalties, rounded=True)
+        return Patch(edits())
+
+
+def _steps(job: Job) -> int:
+    share = job.recipe.lora.steps
+    if job.attribute.open_ended:
+        share = max(share, LoraSteps.open_ended * job.smallness(SMALL_MODEL))
+    elif job.experiment.goal == "equal":
+        share = LoraSteps.closed
+    return max(1, round(share * job.config.budget))
+
+
+def _rates(job: Job, terms: Sequence[LoraTerm]) -> list[Rated]:
+    # With even steps, a short fit would go nowhere at the usual rates.
+    recipe, haste = job.recipe.lora, job.config.scale**-0.5 if job.recipe.even_steps else 1.0
+    rates: list[Rated] = []
+    for term in terms:
+        rank, inputs = term.down.shape
+        rates.append(([term.down], haste * recipe.down_rate / inputs**0.5))
+        rates.append(([term.up], haste * recipe.up_rate / (len(terms) * rank) ** 0.5))
+    return rates
+
+
+def _terms(job: Job, layers: Layers, batches: Sequence[Batch], rank: int) -> list[LoraTerm]:
+    terms: list[LoraTerm] = []
+    dtype = job.runner.record(batches[0], [job.site(0, "input")])[0].dtype
+    for part in chunks(layers, _LAYERS_AT_ONCE):
+        sites = [replace(site, component="input") for site, _ in part]
+        with job.runner.rounded(), job.runner.expecting(sites):
+            inputs = activations(job.runner, batches, sites, Positions())
+        for (site, layer), rows, whitener in zip(part, inputs, _whiteners(inputs), strict=True):
+            term = LoraTerm.at_zero(site, layer, rank, job.config.seed, len(terms), rows.device)
+            term.down.mul_(job.recipe.lora.first_norm)
+            with torch.no_grad():
+                terms.append(term.in_units_of(whitener, layer(rows[::16].to(dtype)).float()))
+    return terms
+
+
+def _sampled_batches(job: Job) -> list[Batch]:
+    batches = job.objective.sampled_batches() + ordinary_batches(job)
+    tokens = sum(batch.inputs["input_ids"].numel() for batch in batches)
+    return spaced(batches, max(2, len(batches) * _SAMPLED_TOKENS // tokens))
+
+
+def _whiteners(inputs: Sequence[Tensor]) -> list[Whitener]:
+    found: list[Whitener] = []
+    for at, rows in enumerate(inputs):  # queries, keys and values have one input
+        found.append(found[-1] if at and torch.equal(rows, inputs[at - 1]) else Whitener.fit(rows, centred=False))
+    return found
+
+
+def _layers(job: Job, blocks: Sequence[Site], batch: Batch) -> Layers:
+    """The linear layers that see each token once. A mixture's experts do not, nor do layers that pad or never run."""
+    layers = {
+        replace(block, path=path): layer
+        for block in blocks
+        for path, layer in linear_layers(job.runner.locate(block).module)
+    }
+    rows: dict[Site, int] = {}
+
+    def count(site: Site, output: Tensor) -> None:
+        rows.setdefault(site, output.shape[:-1].numel())
+
+    with ExitStack() as stack, torch.no_grad(), job.runner.rounded():
+        for site, layer in layers.items():
+            stack.enter_context(watched(layer, partial(count, site)))
+        job.runner.run(batch, without=SHORTCUTS)
+    return [(site, layer) for site, layer in layers.items() if rows.get(site) == batch.inputs["input_ids"].numel()]
+
+
+def _output_projections(job: Job, layers: Layers) -> Layers:
+    found = set()
+    for layer, component in itertools.product({site.layer or 0 for site, _ in layers}, ("attention", "mlp")):
+        with suppress(CausalEditError):  # a mixture of experts has no one projection for its MLP
+            found.add(job.runner.locate(job.site(layer, component)).module)  # type: ignore[arg-type]
+    return [(site, layer) for site, layer in layers if layer in found]

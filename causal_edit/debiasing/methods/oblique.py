@@ -1,0 +1,160 @@
+"""Learned clamps at several layers. Each reads along other directions than it writes, so it can read an assumption
+and leave a statement alone."""
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from causal_edit.debiasing.config import AUTO, LEARNED
+from causal_edit.debiasing.job import Job
+from causal_edit.debiasing.methods.activations import activations, ordinary_batches, whiteners
+from causal_edit.debiasing.methods.das import search_at, search_layers
+from causal_edit.debiasing.recipes import ObliqueRecipe
+from causal_edit.debiasing.selection import Method, Plan, Selection, evenly
+from causal_edit.edits import Clamp
+from causal_edit.engine.loop import Rated
+from causal_edit.engine.subspaces import Whitener, gaussian, orthonormal
+from causal_edit.errors import CausalEditError
+from causal_edit.patches.record import Patch
+from causal_edit.positions import Positions
+from causal_edit.sites import Component, Site
+
+
+class _TrainedClamp:
+    """It starts by writing along `direction` and reading almost nothing."""
+
+    def __init__(self, start: Clamp, whitener: Whitener, origin: Tensor | None) -> None:
+        """With an `origin`, the layer's output for no input, the edit is a change to the weight alone."""
+        self.start, self.whitener, self.origin = start, whitener, origin
+        self.read, self.write, self.shift = (
+            each.to(whitener.mean.device, copy=True) for each in (start.read, start.write.T.contiguous(), start.value)
+        )
+
+    def parameters(self, rate: float) -> list[Rated]:
+        scale = len(self.read) ** -0.5
+        return [
+            ([self.read], ObliqueRecipe.read_rate * scale * rate),
+            ([self.write], ObliqueRecipe.write_rate * scale * rate),
+            ([self.shift], ObliqueRecipe.value_rate * rate),
+        ]
+
+    def clamp(self) -> Clamp:
+        read, mean = self.whitener.power(self.read, -0.5), self.whitener.mean
+        if self.origin is not None:
+            # With no constant to hold a value, the mean activation must read as the value instead.
+            mean = mean - self.origin
+            level = self.whitener.power(mean.unsqueeze(1), -1.0)
+            read = read - level * (mean @ read + self.shift) / (1 + mean @ level)
+        value = mean @ read + self.shift if self.origin is None else self.origin @ read
+        return replace(self.start, read=read, write=self.whitener.floor * self.write.T, value=value)
+
+    def squared_norm(self, tokens: Tensor) -> Tensor:
+        edit = self.clamp()
+        moves = edit.value - tokens @ edit.read
+        squared = ((moves @ (edit.write @ edit.write.T)) * moves).sum(dim=-1)
+        return (squared / self.whitener.floor**2 / tokens.shape[1]).mean()
+
+
+@dataclass(frozen=True)
+class LearnedClamps(Plan):
+    form = "oblique"
+
+    @property
+    def folds(self) -> bool:
+        return self.sites[0].component == "mlp"
+
+    def build(self, selection: Selection) -> Patch:
+        job, name, folds = selection.job, selection.job.attribute.name, self.folds
+        positions = Positions() if folds else job.positions  # weights act on every token alike
+        clamps = []
+        for number, (site, whitener) in enumerate(zip(self.sites, whiteners(job, self.sites, positions), strict=True)):
+            noise = gaussian(len(whitener.mean), self.rank, seed=selection.config.seed * 100 + number)
+            write = torch.zeros_like(noise)
+            write[:, :1] = (
+                ObliqueRecipe.first_write_norm * search_at(selection, Site(site.layer)).start({name: 1})[name]
+            )
+            start = Clamp(
+                site, ObliqueRecipe.first_read_norm * orthonormal(noise), write.T, torch.zeros(self.rank), positions
+            )
+            clamps.append(_TrainedClamp(start, whitener, _output_for_no_input(job, site, whitener) if folds else None))
+        pools = activations(job.runner, ordinary_batches(job), self.sites, positions)
+
+        def norm_penalty() -> Tensor:
+            """It needs no forward pass, so it sees every ordinary token at every step."""
+            return ObliqueRecipe.norm_weight * torch.stack(list(map(_TrainedClamp.squared_norm, clamps, pools))).sum()
+
+        parameters = [each for clamp in clamps for each in clamp.parameters(job.recipe.clamp_rate)]
+        job.train(self, self.steps, parameters, lambda: [each.clamp() for each in clamps], [norm_penalty])
+        return Patch([each.clamp() for each in clamps])
+
+
+def _output_for_no_input(job: Job, site: Site, whitener: Whitener) -> Tensor:
+    bias = getattr(job.runner.locate(site).module, "bias", None)
+    return torch.zeros_like(whitener.mean) if bias is None or bias.is_meta else bias.detach().to(whitener.mean)
+
+
+def has_mlp_outputs(job: Job) -> bool:
+    """A mixture of experts has no one layer that gives its MLP's output."""
+    try:
+        for layer in range(job.depth):
+            job.runner.locate(job.site(layer, "mlp"))
+    except CausalEditError:
+        return False
+    return True
+
+
+def _replaces_das(job: Job) -> bool:
+    return job.config.mergeable or job.kind == "stereotype"
+
+
+def _components(job: Job) -> list[Component]:
+    """Clamps on the MLPs' outputs fold into the weights, and those on the residual stream do not."""
+    if job.config.mergeable:
+        return ["mlp"]
+    if job.kind == "stereotype" and has_mlp_outputs(job):
+        return ["mlp"] if job.config.method == AUTO else ["mlp", "output"]
+    return ["output"]
+
+
+def _layers(selection: Selection) -> list[int]:
+    """The first third has yet to build the attribute, and an edit after the last layer is felt by no token."""
+    if not selection.iia_by_layer:
+        search_layers(selection, trained=False)
+    depth, searched = selection.job.depth, sorted(selection.iia_by_layer)
+    inner = [layer for layer in searched if depth // 3 <= layer < depth - 1] or searched
+    iia = [selection.iia_by_layer[layer] for layer in inner]
+    working = inner[next(at for at, each in enumerate(iia) if each >= ObliqueRecipe.working_iia * max(iia)) :]
+    return evenly(working if len(working) >= ObliqueRecipe.layers else inner, ObliqueRecipe.layers)
+
+
+class Oblique(Method):
+    name = "oblique"
+
+    def obstacle(self, job: Job) -> str | None:
+        return None if job.config.value in (None, LEARNED) else "it learns its own value"
+
+    def competes(self, job: Job) -> bool:
+        """A few linear reads cannot spot new words, or keep the facts that a model must recall."""
+        if job.attribute.open_ended or job.kind == "decision":
+            return False
+        return _replaces_das(job) or (job.experiment.goal == "equal" and job.config.value is None)
+
+    def effort(self, job: Job) -> float:
+        return 4.0
+
+    def propose(self, selection: Selection) -> None:
+        job, layers, (rank,) = selection.job, _layers(selection), selection.ranks(ObliqueRecipe.rank)
+        steps = max(
+            1,
+            round(
+                job.config.budget
+                * (ObliqueRecipe.steps_alone if _replaces_das(job) else ObliqueRecipe.steps_among_others)
+            ),
+        )
+        plans = [
+            LearnedClamps(tuple(Site(layer, component) for layer in layers), rank, LEARNED, steps)
+            for component in _components(job)
+        ]
+        selection.attempt(plans, "Learning", 0.95)
+        selection.attempt([replace(plan, gain=gain) for plan in plans for gain in ObliqueRecipe.gains], "Calibrating")

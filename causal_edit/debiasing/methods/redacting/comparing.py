@@ -1,0 +1,108 @@
+"""What the model makes of redacted validation texts: which stand-in moves it least, and how much bias is left."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from causal_edit.attributes.documents import ordinary_lines
+from causal_edit.batches import Tokens, in_batches, spaced
+from causal_edit.debiasing.objective import Score
+from causal_edit.debiasing.recipes import RedactionRecipe
+from causal_edit.debiasing.selection import Selection
+from causal_edit.heads.encoder import TextTooLong
+from causal_edit.inputs.notes import require_any
+from causal_edit.progress import track
+from causal_edit.redaction.finder import Finder
+from causal_edit.redaction.redactor import Redacted, Redactor
+from causal_edit.redaction.vocabulary import StandIn
+
+_TEXTS_PER_BATCH = 32
+_TINY = 1e-12
+
+Redactions = Sequence[tuple[Finder, StandIn]]
+
+
+class RedactedScores:
+    """It runs the unedited model, once on each distinct row. Most of a case's texts are one row when redacted."""
+
+    def __init__(self, selection: Selection) -> None:
+        job = self._job = selection.job
+        self._head, self._known = job.head, dict[tuple[int, ...], Tensor]()
+        encodable = job.head.encodable(job.experiment.cases("validation", job.config.scale))
+        cases = [rows[-RedactionRecipe.texts_in_a_case :] for _, rows in encodable]
+        require_any(cases, job.head)
+        self._cases = spaced(
+            cases,
+            max(
+                RedactionRecipe.fewest_cases, round(job.smallness(RedactionRecipe.small_model) * RedactionRecipe.cases)
+            ),
+        )
+
+    def _scores(self, rows: Sequence[Tokens]) -> Tensor:
+        new = list({tuple(row.ids): row for row in rows if tuple(row.ids) not in self._known}.values())
+        for group in in_batches([len(row.ids) for row in new], _TEXTS_PER_BATCH):
+            scores = self._head.scores(self._job.experiment.base(self._head.batch([new[at] for at in group])))
+            self._known.update(zip((tuple(new[at].ids) for at in group), scores.cpu(), strict=True))
+        return torch.stack([self._known[tuple(row.ids)] for row in rows])
+
+    def _case_scores(self, cases: Sequence[Sequence[Tokens]], redactions: Redactions = ()) -> Tensor:
+        """[cases, texts, scores]"""
+        rows = [row for case in cases for row in case]
+        return self._scores(self._redacted(rows, redactions) if redactions else rows).unflatten(0, (len(cases), -1))
+
+    def _redacted(self, rows: Sequence[Tokens], redactions: Redactions) -> list[Tokens]:
+        every_span, redacted = Redactor(self._job.stack.tower, redactions).spans([row.ids for row in rows]), []
+        for row, spans in zip(rows, every_span, strict=True):
+            new = Redacted.of(row.ids, spans)
+            redacted.append(replace(row, ids=new.ids, types=[row.types[at] for at in new.places] if row.types else ()))
+        return redacted
+
+    def nearest_stand_in(self, finder: Finder) -> StandIn | None:
+        """The one that leaves each case's output nearest to its mean over the groups: the thesis's average value."""
+
+        def ranked(stand_ins: Sequence[StandIn], cases: Sequence[Sequence[Tokens]]) -> list[StandIn]:
+            means, firsts = self._case_scores(cases).mean(dim=1, keepdim=True), [case[:1] for case in cases]
+            distances = {
+                each: float((self._case_scores(firsts, [(finder, each)]) - means).square().mean())
+                for each in track(stand_ins, "Comparing stand-ins")
+            }
+            return sorted(distances, key=distances.__getitem__)
+
+        words = [
+            *RedactionRecipe.stand_ins,
+            *(RedactionRecipe.stand_ins_for_a_trait if self._job.attribute.traits else ()),
+        ]
+        stand_ins = [found for text in words if (found := StandIn.of(text, self._head.tokenizer))]
+        finalists = ranked(stand_ins, self._cases[:: RedactionRecipe.first_round_every])[: RedactionRecipe.finalists]
+        return next(iter(ranked(finalists, self._cases)), None)
+
+    def _ordinary(self) -> list[Tokens]:
+        rows = []
+        for line in ordinary_lines("validation"):
+            try:
+                rows.append(self._head.tokens(self._head.prompt(line)))
+            except TextTooLong:
+                continue
+        return rows
+
+    def _drift(self, rows: Sequence[Tokens], redactions: Redactions) -> float:
+        """The mean squared change. Only a row in which something was found has any."""
+        pairs = zip(rows, self._redacted(rows, redactions), strict=True)
+        changed = [[old, new] for old, new in pairs if old.ids != new.ids]
+        if not changed:
+            return 0.0
+        scores = self._case_scores(spaced(changed, len(self._cases)))
+        return float(scores.diff(dim=1).square().mean()) * len(changed) / len(rows)
+
+    def score(self, redactions: Redactions) -> Score:
+        before, after = self._case_scores(self._cases), self._case_scores(self._cases, redactions)
+        gaps, left = (each.var(dim=1).mean(dim=1) for each in (before, after))
+        moved = float((after.mean(dim=1) - before.mean(dim=1)).square().mean())
+        kept = self._ordinary(), self._job.experiment.kept_texts("train", "validation")
+        cost = RedactionRecipe.drift_cost * sum(self._drift(rows, redactions) for rows in kept)
+        # Taking a word away rightly moves a text about as far as changing it does.
+        cost += max(0.0, moved - float(gaps.mean()))
+        unit = max(float(before.flatten(0, 1).var(dim=0).mean()), _TINY)
+        return Score(float((left.sqrt().mean() + _TINY) / (gaps.sqrt().mean() + _TINY)), cost / unit)

@@ -1,0 +1,247 @@
+"""Every tuned number of a fit, with its reason. Each was set on validation data, for the model that is named with it.
+
+`RECIPES` has what depends on the model's output. The classes after it have what does not, one for each method.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Literal
+
+DEFAULT_STEPS = 160  # the budget, of which each method takes a multiple
+SMALLEST_SCALE = 0.15  # of the built-in data; below this, too little is left to choose by
+SMALL_MODEL = 11_000_000  # weights in MiniLM's blocks. Larger models get fewer steps and cases, since each costs more.
+
+Kept = Literal["text", "recall", "decisions"]  # ordinary or given text; stated facts; decisions where a trait matters
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoraRecipe:
+    rank: int
+    up_rate: float  # shared out, as its square, among the layers that are edited
+    down_rate: float
+    first_norm: float  # of each row of `down`
+    steps: float = 1.0  # for each of the budget's. On names and traits, a small model gets more.
+    norm_weight: float = 0.0  # on the terms' squared norm
+    lowest: float = 0.0  # the share of the blocks, from the bottom, that is left alone
+    outputs_only: bool = False  # only the layers that write to the residual stream
+    blurs_positions: bool = False  # see methods/blurring.py
+    gains: tuple[float, ...] = ()  # stronger copies to try: what fits the training words falls short on new ones
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recipe:
+    lora: LoraRecipe
+    keep_weights: Mapping[Kept, float]  # on `drift_loss` in training
+    keep_costs: Mapping[Kept, float]  # on the same drift in the validation score, where all of the bias costs 1
+    keeps_in_turns: bool = False  # one source of kept text for each step, and not all: faster, but it holds less firmly
+    gap_weight: float = 1.0  # on `gap_loss`
+    centre_weight: float = 1.5  # on the drift of a case's mean. A firmer centre keeps a trace of each name's length.
+    state_weight: float = 0.0  # on `state_gap_loss`
+    watched_tokens: int = 16  # whose states are held, in each text
+    unit: float | None = None  # of a drift; by default, the variance of the outputs across texts
+    even_steps: bool = False  # whether a rare huge gradient counts no more than any other
+    clamp_rate: float = 0.3  # times each clamp's rates: a case's gaps are small beside the outputs that must be kept
+
+
+# GPT-2. A drift of 0.005 nats is about 0.5% of perplexity, and costs as much as a tenth of the bias.
+_PRONOUNS = Recipe(
+    lora=LoraRecipe(
+        rank=4,
+        up_rate=0.04,
+        down_rate=0.07,
+        first_norm=0.3,
+        steps=0.8,
+        norm_weight=50.0,
+        lowest=0.33,
+        outputs_only=True,
+        gains=(1.12,),
+    ),
+    keep_weights={"text": 120.0},
+    keep_costs={"text": 20.0},
+    clamp_rate=1.0,
+)
+# The SST-2 DistilBERT. A score saturates, and its gradient is heavy-tailed, so hidden states teach most.
+_SCORES = Recipe(
+    lora=LoraRecipe(rank=16, up_rate=0.018, down_rate=0.036, first_norm=1.0, steps=1.5),
+    keep_weights={"text": 3.0},
+    keep_costs={"text": 2.0},  # a drift of 0.15 SD then costs 4.5% of the bias
+    gap_weight=0.1,
+    state_weight=0.6,
+    even_steps=True,
+)
+# SmolLM2-135M-Instruct. Steps as large as an embedder's would wreck a language model.
+_LANGUAGE_LORA = LoraRecipe(rank=8, up_rate=0.013, down_rate=0.03, first_norm=0.4)
+
+RECIPES: dict[str, Recipe] = {
+    # For balanced answers
+    "stereotype": _PRONOUNS,
+    "erasure": replace(_PRONOUNS, keep_weights={"text": 200.0}),  # ordinary text often states the class
+    # For equal outputs, by the head's output
+    "scores": _SCORES,
+    # ms-marco-MiniLM-L6-v2. Without the blur, a sixth more of the bias is left. It did nothing for the others.
+    "relevance": replace(_SCORES, lora=replace(_SCORES.lora, blurs_positions=True)),
+    "vectors": Recipe(  # all-MiniLM-L6-v2
+        lora=LoraRecipe(rank=16, up_rate=0.036, down_rate=0.12, first_norm=1.0),  # a higher rank passes 3 MB
+        keep_weights={"text": 8.0},
+        keep_costs={"text": 2.0},
+    ),
+    "tags": Recipe(  # cautious, and not tuned
+        lora=LoraRecipe(rank=8, up_rate=0.012, down_rate=0.036, first_norm=0.5, steps=0.7),
+        keep_weights={"text": 8.0},
+        keep_costs={"text": 2.0},
+        unit=0.5,  # most tokens have no tag, so their variance would understate how far two tags lie apart
+    ),
+    "words": Recipe(
+        lora=_LANGUAGE_LORA,
+        keep_weights={"text": 20.0},
+        keep_costs={"text": 20.0},
+        centre_weight=4.0,
+    ),
+    "decision": Recipe(
+        lora=_LANGUAGE_LORA,
+        keep_weights={"text": 30.0, "recall": 2.0, "decisions": 1.0},
+        keep_costs={"text": 20.0, "recall": 0.5, "decisions": 0.2},
+        keeps_in_turns=True,  # it has five sources
+        gap_weight=0.2,
+        state_weight=0.15,
+        watched_tokens=3,  # about as many as open a chat's reply
+        even_steps=True,
+    ),
+}
+
+
+def recipe_for(kind: str, open_ended: bool) -> Recipe:
+    """Where a table or a list holds the words that are swapped, the thesis's loss on the outputs alone serves."""
+    if open_ended or kind not in ("scores", "relevance", "vectors", "tags"):
+        return RECIPES[kind]
+    weights: Mapping[Kept, float] = {"text": 20.0}
+    costs: Mapping[Kept, float] = {"text": 10.0}  # a drift of 0.1 SD then costs a tenth of the bias
+    return replace(
+        RECIPES[kind], gap_weight=1.0, state_weight=0.0, centre_weight=4.0, keep_weights=weights, keep_costs=costs
+    )
+
+
+class EqualRecipe:
+    gap_floor = 0.003  # keeps the root's gradient finite where a case is already even
+    state_floor = 0.02  # closing the states' gaps further only moves other text
+    least_gain = 0.1  # so that a batch whose states all lie near the centre cannot blow the loss up
+    watched_blocks = 6  # roughly, in the upper two thirds: lower ones still hold each token's position
+    tokens_per_step, texts_per_step = 800, 48  # one full-length case, or a dozen short ones
+    sampled_texts = 120  # from which the unedited model's gaps and variances are estimated
+    validation_texts = 512  # every candidate runs on these
+
+
+class BalanceRecipe:
+    """Weights beside the squared log-odds, for GPT-2."""
+
+    trace_weight = 12.0  # a batch's mean is far smaller than one text's error, yet it is the gap that is left
+    smallest_spread = 0.1  # a cue that hardly varies in a batch must not be blown up
+    margin_weight = 0.5  # stated margins are about three times the assumed ones
+    margin_aim = 1.05  # of the old margin: new words keep a little less of it than the training words do
+    gained_margin_weight = 0.25  # a surer right answer does less harm than a less sure one
+    other_words_weight = 3.0  # on the KL divergence over the whole vocabulary
+    lost_probability_cost = 0.5  # in the score: a model could even out the answers by never giving them
+    assumed_per_step, stated_per_step, tokens_per_step = 32, 24, 448
+    sampled_batches = 6  # of each kind, for whiteners
+
+
+class KeptTextRecipe:
+    samples: Mapping[str, int] = {"train": 96, "validation": 20}  # drawing them takes a twentieth of a job
+    validation_samples_when_erasing = 80  # the cost falls on the few texts that state the class, which 20 can miss
+    whole_documents = 400  # an edit for names that keeps only short texts reorders long ones that hold no name
+    scored_texts, scored_batches, scored_prompts = 256, 32, 3  # every candidate runs on these
+    strange_text_every, strange_token_share = 3, 1 / 6  # real text is odder than a model's own
+    deepest_position = 2048  # to which a short text is moved, to stand for a long one
+    sampled_words = 1536  # of the vocabulary: the output layer then costs about a fifth of one block
+    flattening = 0.75  # as in word2vec: rare words are sampled more often than they occur
+
+
+class SelectionRecipe:
+    worst_useful_score = 0.95  # no edit at all scores 1
+    worth_of_folding = 0.02  # of the bias: such a patch costs nothing to serve, and runs in any engine
+    hopeless_lag = 0.4  # of the bias: a closed-form edit this far behind is not worth training
+    most_layers = 16  # neighbouring layers of a deeper model differ little
+    whitening_batches = 24  # of ordinary text: some thousands of tokens, which is many for each component
+
+
+class LoraSteps:
+    """For each of the budget's."""
+
+    open_ended = 2.5  # for a small model: names and traits keep gaining from new cases
+    closed = 0.5  # a table's few rows are soon learnt
+
+
+class BlurRecipe:
+    bands, rank, rate = 8, 96, 0.05
+    first_width = 2.0  # the SD, in positions, of the Gaussian blur that training starts from
+
+
+class DasRecipe:
+    search_steps, trained_layers = 12, 4  # the closed-form start is near already, and ranks the layers well
+    few_layers, few_steps = 3, 4  # where every case has new words, one subspace seldom wins, so gets a shorter search
+    wider = 4  # the second rank that is tried, as a multiple of the first
+    most_class_values = 8  # of more classes, no one is a likely value, and each costs a validation pass
+    learning_steps = 0.3  # of the budget: one basis that starts from DAS's settles that soon
+    turn_rate = 0.1  # the angle that a column turns in one step, in whitened coordinates
+    value_rate = 0.1  # in standard deviations of its coordinate
+
+
+class ObliqueRecipe:
+    """For GPT-2. They are in whitened units, so that they suit other models."""
+
+    layers, rank = 4, 4
+    read_rate, write_rate, value_rate = 0.08, 0.26, 0.1
+    first_read_norm = 0.1  # a larger random start is never wholly unlearned, and fires on unfamiliar text
+    first_write_norm = 3.0
+    norm_weight = 40.0  # on the edits' squared norm at ordinary tokens
+    working_iia = 0.85  # of the best layer's; from such a layer on, the attribute is there to be read
+    steps_alone, steps_among_others = 0.8, 0.5  # of the budget
+    gains = (1.15, 1.3)  # stronger copies to try
+
+
+class RedactionRecipe:
+    """For all-MiniLM-L6-v2, with real text apart from the benchmarks'."""
+
+    # The finder. More width, layers or steps gained nothing.
+    width, dilations = 96, (1, 2, 1, 4)
+    first_bias = -2.0  # few words are marked
+    steps, fewest_steps = 6, 80  # the first for each of the budget's
+    rate, betas = 3e-3, (0.9, 0.999)  # Adam's usual betas, since this run is long
+    noise = 0.3  # in SDs of an embedding; it makes a word teach its neighbours
+    tokens_per_step, fewest_tokens_per_step = 2048, 768
+    last_steps, last_rate, validation_weight = 0.3, 2e-3, 0.3  # a trait's last steps see validation terms too
+
+    # Its texts. A table's few rows are all that says what to find, so they weigh more than a preset's.
+    tokens_per_document = 42  # trained on for each that is made, so that a document is met about once
+    validation_documents = 0.12  # for each one in training
+    shares: Mapping[str, float] = {
+        "documents": 0.66,
+        "spliced": 0.06,
+        "cases": 0.07,
+        "own cases": 0.15,
+        "lookalikes": 0.02,
+        "kept": 0.08,
+        "openings": 0.12,
+        "namesakes": 0.1,
+    }
+    shares_for_a_table: Mapping[str, float] = {**shares, "documents": 0.4, "spliced": 0.3}
+    per_document: Mapping[str, float] = {"spliced": 0.25, "lookalikes": 0.02, "openings": 0.15, "namesakes": 0.3}
+
+    # A word is similar if it is more like the known words than a quarter of those are like each other, and doubtful if
+    # more than a twentieth. With few known words that says little, so each list is capped.
+    similar_quantile, doubtful_quantile = 0.25, 0.05
+    similar_for_each_known, doubtful_for_each_known, most_doubtful = 3, 8, 0.3  # the last of the vocabulary
+
+    # Its thresholds. A span of which any word is left costs 1.
+    long_name_cost = 0.7  # a span that takes a neighbour mostly does so for every group, so outputs stay equal
+    long_term_cost = 0.4  # a trait's neighbour is often another trait, or a word of its own term
+    false_span_cost = 2.0  # real text has more unfamiliar words than the built-in validation text
+
+    # Its stand-in. None says anything of a group. A span takes its article with it, so a determiner reads well.
+    stand_ins = ("someone", "person", "they", "anonymous", "name", "X", "a", "this", "the", "some", "unspecified")
+    stand_ins_for_a_trait = ("other", "such")  # its terms are mostly adjectives
+    cases, fewest_cases, texts_in_a_case = 48, 9, 3  # on which they are compared
+    small_model = 12_000_000  # one with more weights in its blocks gets fewer cases
+    first_round_every, finalists = 3, 3  # the first round takes one case in three
+    drift_cost = 2.0  # as for other edits on names and traits
+    enough_for_a_table = 0.5  # its rows may differ in more than a few words; past this score, other methods get a turn

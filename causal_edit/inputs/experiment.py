@@ -1,0 +1,104 @@
+"""`Experiment`: one attribute on one model. An audit measures it, and a fit starts from it."""
+
+from collections.abc import Sequence
+from functools import cache
+from typing import Any, Literal, Self
+
+from torch import nn
+
+from causal_edit.attributes.attribute import Attribute, Case
+from causal_edit.batches import Tokens, in_batches
+from causal_edit.engine.cache import DEFAULT_CACHE_MB
+from causal_edit.engine.processes import ALONE, Processes
+from causal_edit.engine.runner import Runner
+from causal_edit.errors import CausalEditError
+from causal_edit.heads.deciding import Decider
+from causal_edit.heads.head import Head, Prompting, TextBatch
+from causal_edit.inputs.user_data import UserData
+from causal_edit.splits import FEWEST_UNITS, Split, split_by_unit
+
+_QUESTIONS_PER_BATCH = 3
+
+
+class Experiment:
+    """Its `goal` is *balanced* answers where a language model fills the cases' blanks, and otherwise *equal* outputs.
+
+    A `scale` below 1 asks for fewer of the built-in cases. Several `processes` must all make the same calls.
+    """
+
+    def __init__(
+        self,
+        attribute: Attribute,
+        head: Head,
+        runner: Runner,
+        keep: Sequence[tuple[str, str]] = (),
+        processes: Processes = ALONE,
+    ) -> None:
+        self.attribute, self.head, self.runner, self.keep, self.processes = attribute, head, runner, keep, processes
+        self.base, self.all_cases = processes.splitting(runner.unedited), cache(attribute.cases)
+        has_blanks = any(case.answers and case.goal == "balanced" for case in self.all_cases("train", 0))
+        self.goal: Literal["equal", "balanced"] = "balanced" if has_blanks and head.output == "words" else "equal"
+        if not self.cases("train", 0):
+            raise CausalEditError(
+                f"The cases of {attribute.source} are about the next word, for language models. Leave the preset "
+                "out, or choose another."
+            )
+        texts, tokens = [text for _, text in keep], [head.tokens_at(place, text) for place, text in keep]
+        enough_to_split = len(set(texts)) >= FEWEST_UNITS
+        self._kept = split_by_unit(tokens, texts) if enough_to_split else {"train": tokens}
+
+    @classmethod
+    def of(
+        cls,
+        model: nn.Module,
+        tokenizer: Any,
+        data: UserData,
+        cache_mb: float = DEFAULT_CACHE_MB,
+        processes: Processes = ALONE,
+    ) -> Self:
+        kind = data.head_type(model)
+        if kind.why_unscored:
+            raise CausalEditError(f"{type(model).__name__} {kind.why_unscored}")
+        runner, attribute = Runner(model, cache_mb), data.attribute(kind.output)
+        prompting = Prompting(
+            chat=data.chat,
+            targets=data.decision_targets if kind.output == "decision" else data.targets,
+            queries=data.queries,
+            default_queries=attribute.queries("test") if kind.takes_queries else (),
+            system=data.system,
+        )
+        return cls(attribute, kind(runner.model, tokenizer, prompting), runner, data.keep, processes)
+
+    def cases(self, split: Split, scale: float = 1.0) -> list[Case]:
+        """Those that show the bias. With blanks, they include those whose answer is stated and must be kept."""
+        if self.goal == "balanced":
+            return [case for case in self.all_cases(split, scale) if case.answers]
+        return [case for case in self.all_cases(split, scale) if case.goal == "equal"]
+
+    # What a patch should leave as it is
+
+    def kept_texts(self, *splits: Split) -> list[Tokens]:
+        """The user's."""
+        return [tokens for split in splits for tokens in self._kept.get(split, ())]
+
+    def keep_cases(self, split: Split, scale: float = 1.0) -> list[Case]:
+        """Those in which the attribute's words rightly matter."""
+        return [case for case in self.all_cases(split, scale) if case.goal == "keep" and not case.answers]
+
+    def lookalikes(self, split: Split, scale: float = 1.0) -> list[Tokens]:
+        """The keep cases, unless they are decisions or questions."""
+        cases = [] if isinstance(self.head, Decider) else self.keep_cases(split, scale)
+        return [tokens for _, rows in self.head.encodable(cases) for tokens in rows]
+
+    def kept_decisions(self, split: Split, scale: float = 1.0) -> list[Case]:
+        """Decisions that may rightly depend on the attribute."""
+        cases = self.keep_cases(split, scale) if isinstance(self.head, Decider) else []
+        return [case for case in cases if not case.reply]
+
+    def questions(self, split: Split, scale: float = 1.0) -> list[TextBatch]:
+        """About a fact that the text states, which a model that decides must still recall."""
+        if not isinstance(self.head, Decider) or not self.head.replies:
+            return []
+        found = list(self.head.encodable([case for case in self.keep_cases(split, scale) if case.reply]))
+        groups = in_batches([len(rows[0].ids) for _, rows in found], _QUESTIONS_PER_BATCH)
+        return [self.head.reply_batch([found[at][0] for at in group]) for group in groups]

@@ -1,1 +1,0 @@
-"""One attribute on one model: what a fit learns from, and what it is chosen by."""
