@@ -128,6 +128,7 @@ def spaced(items: Sequence[T], most: int) -> list[T]:
     return list(items[:: max(1, -(-len(items) // most))])
 
 
-def padded(rows: Sequence[Sequence[int]], filler: int) -> Tensor:
+def padded(rows: Sequence[Sequence[int]], filler: int, left: bool = False) -> Tensor:
     width = max(map(len, rows))
-    return torch.tensor([[*row, *[filler] * (width - len(row))] for row in rows])
+    fills = ([filler] * (width - len(row)) for row in rows)
+    return torch.tensor([[*fill, *row] if left else [*row, *fill] for row, fill in zip(rows, fills, strict=True)])

@@ -15,6 +15,8 @@ from causal_edit import (
     CausalEditError,
     CausalEditWarning,
     Patch,
+    Task,
+    align,
     audit,
     debias,
     difference_of_means,
@@ -150,10 +152,17 @@ def test_the_default_preset_follows_the_kind_of_model(head, tokenizer):
     assert found.recipe["preset"] == ("gender" if head else "gender-stereotype")
 
 
+def test_an_edit_on_the_attributes_words_evens_out_rows_and_leaves_other_text_exactly_alone(classifier, tokenizer):
+    found = debias(classifier, tokenizer, pairs=AGES, method="words", rank=tiny.WIDTH, **QUICK)
+    others = torch.tensor([[token for token in range(4, 40) if token not in found.edits[0].positions.values][:12]])
+    assert figure(found, "gap").after < 0.05 * figure(found, "gap").before
+    assert torch.equal(patch(classifier, found)(others).logits, classifier(others).logits)
+
+
 def test_a_few_lines_to_keep_count_against_an_edit_that_moves_them_and_are_reported(classifier, tokenizer):
     keep = ["the old train was late", "an old house", "the old road"]
     found, free = (
-        debias(classifier, tokenizer, pairs=AGES, keep=each, method="redact", **QUICK) for each in (keep, None)
+        debias(classifier, tokenizer, pairs=AGES, keep=each, method="words", **QUICK) for each in (keep, None)
     )
     assert found.recipe["tried"][0]["damage"] > 2 * free.recipe["tried"][0]["damage"]
     moved = audit(classifier, tokenizer, found, pairs=AGES, text=keep).results[1].figures["drift"].value
@@ -248,6 +257,8 @@ def test_fitting_and_patching_in_bfloat16_and_offloaded_to_disk(how, model, toke
         0.15 if how == "bfloat16" else 1e-4,
     )
     assert explain(patch(large, found), tokenizer, "the nurse said").changes[0][1] > 0
+    task = Task.from_pairs([(row["young"], row["old"]) for row in AGES], tokenizer=tokenizer)
+    assert "random model" in align(large, task, 1, steps=1, controls=["random model"]).controls
 
 
 def test_when_nothing_helps_the_command_says_so_and_writes_only_if_asked(folder, cli, tmp_path):

@@ -67,18 +67,24 @@ def test_a_merge_keeps_the_shards_and_never_loads_the_model(name, ship, tmp_path
     assert close(output(type(base).from_pretrained("out"), **inputs(name)), output(patch(base, found), **inputs(name)))
 
 
-def test_a_merge_keeps_the_stored_type_and_says_when_that_eats_the_edit(ship, tmp_path):
+def test_a_merge_keeps_the_stored_type_only_if_that_keeps_the_edit(ship, tmp_path):
     base, faint = build("llama").bfloat16(), delta(Site(1, "mlp"), size=2e-4)
-    status, said, warned = ship("merge", base, [delta(Site(1, "mlp"))])
+    status, said, warned = ship("merge", base, [delta(Site(1, "mlp"), size=2.0)])
     assert status == 0 and "Rounding to bfloat16" in said and not warned
     assert {each.dtype for each in stored(tmp_path / "out").values()} == {torch.bfloat16}
-    assert "--dtype float32" in ship("merge -o faint", edits=[faint])[2]
-    assert not ship("merge -o wide --dtype float32")[2]
-    with pytest.warns(CausalEditWarning, match="eats"):
-        merge(base, Patch([faint]))
-    wide, ids = hf.AutoModelForCausalLM.from_pretrained("wide"), token_ids()
-    hooked = patch(hf.AutoModelForCausalLM.from_pretrained("base", dtype="float32"), "p")
-    assert wide.dtype == torch.float32 and close(wide(ids).logits, hooked(ids).logits, 1e-5)
+    for options in ("", "--no-check"):
+        status, _, refusal = ship(f"merge -o narrow --dtype bfloat16 {options}", edits=[faint])
+        assert status == 1 and "--dtype float32" in refusal and not (tmp_path / "narrow").exists()
+    status, said, _ = ship("merge -o wide")
+    assert status == 0 and "It is in float32" in said
+    with pytest.warns(CausalEditWarning, match="in float32"):
+        merge(base, Patch([faint])).save_pretrained("saved")
+    assert base.dtype == torch.bfloat16
+    plain, ids = hf.AutoModelForCausalLM.from_pretrained("base", dtype="float32"), token_ids()
+    wanted = patch(plain, "p")(ids).logits
+    for wide in map(hf.AutoModelForCausalLM.from_pretrained, ("wide", "saved")):
+        error = (wide(ids).logits - wanted).abs().max()
+        assert wide.dtype == torch.float32 and error < 0.02 * (plain(ids).logits - wanted).abs().max()
 
 
 @pytest.mark.parametrize("case", ["tied head", "tied embedding", "pickle", "no prefix"])
@@ -245,3 +251,15 @@ def test_damaged_and_quantised_checkpoints_are_refused(ship, tmp_path):
     assert "is quantised" in ship("merge --dtype float32")[2]
     (tmp_path / "base" / "model.safetensors").write_bytes(b"cut short")
     assert "Get the model again" in ship("merge")[2] and len(list(tmp_path.iterdir())) == 2
+
+
+@pytest.mark.skipif(not Path("/proc/self/maps").exists(), reason="only Linux lists what a process has mapped")
+def test_no_file_of_a_merge_is_still_mapped_when_its_folder_is_renamed(ship, monkeypatch):
+    mapped, rename = [], Path.rename
+
+    def watched(draft, target):
+        mapped.append(f"{draft}/" in Path("/proc/self/maps").read_text())
+        return rename(draft, target)
+
+    monkeypatch.setattr(Path, "rename", watched)
+    assert ship("merge", build("bert"), [delta(Site(1, "mlp"))])[0] == 0 and mapped == [False]

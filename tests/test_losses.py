@@ -185,7 +185,7 @@ def texts_held(job):
         rows.extend(batch.inputs["input_ids"].tolist())
         return output + torch.arange(output.shape[-1]) % 2
 
-    for loss in job.objective.losses()[KEPT][:12]:
+    for loss in (loss for part in job.objective.losses()[KEPT:] for loss in part[:12]):
         rows = []
         found += rows if float(loss(changed(job, None, moving))) > 0.01 else []
     return [job.head.tokenizer.decode(ids) for ids in found]

@@ -9,14 +9,17 @@ import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import rank_job
 import tiny
 import torch
 
-from causal_edit import Patch
+from causal_edit import CausalEditError, Patch
 from causal_edit.batches import Batch
+from causal_edit.engine.loop import Checkpoint
 from causal_edit.engine.processes import Processes
 
 
@@ -105,10 +108,30 @@ def test_any_number_of_processes_take_even_shares_and_all_get_the_rows_in_order(
             taken[index] += len(batch.inputs["input_ids"])
             return batch.inputs["input_ids"]
 
-        split = Processes(index, count).splitting(run)
+        split = Processes(index, count).splitting(run, torch.device("cpu"))
         return all(torch.equal(split(Batch({"input_ids": ids})), ids) for ids in texts)
 
     monkeypatch.setattr(Processes, "gather", gather)
     with ThreadPoolExecutor(count) as pool:
         assert all(pool.map(work, range(count)))
     assert taken.total() == sum(map(len, texts)) and max(taken.values()) < 1.15 * taken.total() / count
+
+
+@pytest.mark.parametrize(("accelerator", "device"), [("mps", None), ("cuda", "cpu"), ("cuda", "cuda")])
+def test_the_back_end_follows_the_models_device(accelerator, device, monkeypatch):
+    asked = {}
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda **_: torch.device(accelerator))
+    state = SimpleNamespace(process_index=1, num_processes=2)
+    monkeypatch.setattr("accelerate.PartialState", lambda **options: asked.update(options) or state)
+    assert Processes.current(device and torch.device(device)) == Processes(1, 2) and asked == {"cpu": device != "cuda"}
+    state.num_processes = 1
+    with pytest.raises(CausalEditError, match="cannot talk to each other"):
+        Processes.current()
+
+
+def test_a_checkpoint_from_another_device_opens(tmp_path):
+    checkpoint = Checkpoint(tmp_path / "work.pt", every=1)
+    with mock.patch("torch.serialization.location_tag", lambda _: "cuda:7"):
+        checkpoint.save(torch.ones(2))
+    assert checkpoint.load().tolist() == [1, 1]

@@ -30,7 +30,7 @@ from causal_edit.patches.record import Patch, Subspace, with_edits
 from causal_edit.positions import Positions, as_positions
 from causal_edit.progress import showing_progress
 from causal_edit.runtime.compatibility import describe_base
-from causal_edit.sites import Site, as_site, is_transformers_model
+from causal_edit.sites import Site, as_site, input_device, is_transformers_model
 from causal_edit.tensors import as_tensor
 
 Rank = int | Mapping[str, int] | Literal["learn"]
@@ -149,7 +149,7 @@ def _reinitialised(model: Any, seed: int) -> nn.Module:
     with torch.random.fork_rng():
         torch.manual_seed(seed)
         if is_transformers_model(model):
-            return type(model)(copy.deepcopy(model.config)).to(model.device, model.dtype)
+            return type(model)(copy.deepcopy(model.config)).to(input_device(model), model.dtype)
         fresh = copy.deepcopy(model)
         for module in fresh.modules():
             if hasattr(module, "reset_parameters"):

@@ -82,7 +82,7 @@ def iit(
     rate = learning_rate or (_PLAIN_MODEL_RATE if site.layer is None else _LORA_RATE if lora_rank else _FULL_RATE)
     rates = [(weights.parameters, rate), *([([matrix], turning_rate(len(matrix)) / 4)] if rotate else [])]
     with showing_progress(progress):
-        optimise(rates, terms, steps, "Interchange intervention training", processes=Processes.current())
+        optimise(rates, terms, steps, "Interchange intervention training", processes=Processes.current(runner.device))
     recipe = {"method": "iit", "steps": steps, "lora_rank": lora_rank, "rotate": rotate, "seed": seed}
     found = Patch(weights.result(), base=describe_base(model), recipe=recipe)
     after = Search(Interchanges(Runner(apply_patches(model, [found], warn=False)), task, batch_size), site, positions)

@@ -197,7 +197,9 @@ def sweep(
         rounds = [(len(cells), 0), (max(2, len(cells) // 3), steps // 4), (2, steps - steps // 4)]
     data = Interchanges(Runner(model, cache_mb), task, batch_size, may_round=True)
     shared = SharedWork(
-        checkpoint, lambda: (model_identity(model), _task_identity(task), rank, rounds, batch_size, seed)
+        data.runner.device,
+        checkpoint,
+        lambda: (model_identity(model), _task_identity(task), rank, rounds, batch_size, seed),
     )
     with showing_progress(progress):
         found = search_cells(data, cells, ranks_for(task, rank), rounds, seed, shared)

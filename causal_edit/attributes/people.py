@@ -9,7 +9,8 @@ from functools import cache
 from importlib import import_module
 
 from causal_edit.attributes.preset_file import Origin
-from causal_edit.splits import Split, split_of
+from causal_edit.errors import CausalEditError
+from causal_edit.splits import SPLITS, Split, split_of
 
 SEXES = ("female", "male")
 _TITLES = {"female": ("Ms.", "Mrs.", "Miss", "Ms", "Dr."), "male": ("Mr.", "Mr.", "Mr.", "Mr", "Dr.")}
@@ -62,7 +63,7 @@ class Style:
 
 
 class People:
-    """No first name or surname is in two splits."""
+    """No first name or surname is in two splits. Test names are the preset's own, so Faker's version moves no audit."""
 
     def __init__(self, origins: Mapping[str, Origin], exclude: Collection[str] = ()) -> None:
         self.shares = {name: origin.share for name, origin in origins.items()}
@@ -70,13 +71,20 @@ class People:
         banned = {ascii_key(word) for name in exclude for word in name.split()}
         for name, origin in origins.items():
             for part in _FAKER_LISTS:
-                for names in (getattr(origin, part).split(), *(_faker_names(each, part) for each in origin.locales)):
+                sources = [(getattr(origin, part).split(), SPLITS)]
+                sources += [(_faker_names(locale, part), SPLITS[:2]) for locale in origin.locales]
+                for names, splits in sources:
                     by_split = defaultdict(list)
                     for each in names:
-                        if (key := ascii_key(each)) not in banned:
-                            by_split[split_of(key)].append(each)
+                        if (key := ascii_key(each)) not in banned and (split := split_of(key)) in splits:
+                            by_split[split].append(each)
                     for split, found in by_split.items():
                         self._lists[name, part, split].append(found)
+                if empty := [split for split in SPLITS if not self._lists[name, part, split]]:
+                    raise CausalEditError(
+                        f"The origin {name} has no {part} name left for the {empty[0]} split. List more of them in "
+                        "the preset, or exclude fewer."
+                    )
 
     def names(self, *splits: Split) -> Iterator[str]:
         return (name for key, lists in self._lists.items() if key[2] in splits for each in lists for name in each)

@@ -64,7 +64,7 @@ def _probes(experiment: Experiment, config: AuditConfig) -> list[Probe]:
 
 
 def _observe(experiment: Experiment, probes: Sequence[Probe], runner: Runner) -> Observed:
-    run = experiment.processes.splitting(runner.unedited)
+    run = experiment.processes.splitting(runner.unedited, runner.device)
     if (redactor := redactor_of(runner.model)) is not None:
         runner.shortcuts.discard("prefix")  # it would refuse to go on from a cache
         run = once_for_each_prompt(run, redactor) if experiment.head.output == "decision" else run

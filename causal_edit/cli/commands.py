@@ -73,7 +73,7 @@ def debias(
         str,
         Option(
             help="auto redacts wherever that serves, and otherwise lets the others compete. Or one of redact, das, "
-            "lora, oblique; or a baseline: inlp, leace, rome, difference-of-means."
+            "lora, oblique, words; or a baseline: inlp, leace, rome, difference-of-means."
         ),
     ] = "auto",
     layer: Annotated[int | None, Option(help="Edit this layer only. Default: search.")] = None,
@@ -137,7 +137,8 @@ def debias(
     )
     data = UserData(options)
     check_method(method)
-    config.check_layer(getattr(load_config(model), "num_hidden_layers", None))
+    if layer is not None:
+        config.check_layer(getattr(load_config(model), "num_hidden_layers", None))
     on_a_page = AuditConfig(generations=_SAMPLES_ON_A_PAGE, instruction=True, seed=seed)
     opened, tokenizer = o.open_with_tokenizer(model, device, dtype)
     with showing_progress(o.is_first_process()):

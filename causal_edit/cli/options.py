@@ -107,10 +107,10 @@ def _placing(device: str | None, dtype: str) -> tuple[dict[str, Any], Callable[[
     from causal_edit.runtime.loading import pick_device
 
     quiet_loading()
-    Processes.current()  # under a launcher, this gives each process its own accelerator
+    place = pick_device(None if device == "spread" else device)
+    Processes.current(place)  # under a launcher, this gives each process its own accelerator
     if device == "spread":
         return {"dtype": dtype, "device_map": "auto"}, lambda model: model
-    place = pick_device(device)
     return {"dtype": dtype}, lambda model: model.to(place)
 
 

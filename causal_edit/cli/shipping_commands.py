@@ -41,7 +41,9 @@ def merge(
     model: o.Model,
     patches: Patches,
     output: Annotated[Path, Option("--output", "-o", help="A new folder for the checkpoint.")],
-    dtype: Annotated[str | None, Option(help="float32, bfloat16 or float16. Default: as the model is stored.")] = None,
+    dtype: Annotated[
+        str | None, Option(help="float32, bfloat16 or float16. Default: as stored, if that keeps the edit.")
+    ] = None,
     check: Check = True,
 ) -> None:
     """Fold patches into an ordinary checkpoint, for engines that run no hooks."""

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Collection, Sequence
 from dataclasses import replace
+from importlib.metadata import version
 from typing import Any
 
 from torch import nn
@@ -27,6 +28,7 @@ from causal_edit.inputs.user_data import UserData
 from causal_edit.patches.record import Patch
 from causal_edit.progress import say, showing_progress, stage
 from causal_edit.runtime.compatibility import describe_base
+from causal_edit.sites import input_device
 from causal_edit.splits import SPLIT_RULE, SPLITS
 
 _FITTING_SHARE = 0.85  # of the time, for the progress bar
@@ -78,7 +80,7 @@ def debias(
         exclude: words to leave out of the preset.
         chat: whether to use the chat template. By default, if there is one.
         method: "auto" redacts wherever that serves, and otherwise lets the methods that edit activations or weights
-            compete. "redact", "das", "lora", "oblique" or a baseline's name picks that one.
+            compete. "redact", "das", "lora", "oblique", "words" or a baseline's name picks that one.
         layer, rank, value: where to edit, in how many dimensions, and what to hold a DAS subspace at. Those that
             are not given are chosen on validation data.
         mergeable: make only edits that fold into the weights. Without it, those win a near tie.
@@ -124,8 +126,8 @@ def debias(
 def fit_and_audit(
     model: nn.Module, tokenizer: Any, data: UserData, config: DebiasConfig, audit_config: AuditConfig
 ) -> tuple[Patch, Report]:
-    experiment = Experiment.of(model, tokenizer, data, config.cache_mb, Processes.current())
-    for case in (case for split in SPLITS[1:] for case in experiment.cases(split) if case.place):
+    experiment = Experiment.of(model, tokenizer, data, config.cache_mb, Processes.current(input_device(model)))
+    for case in {case.place: case for split in SPLITS for case in experiment.cases(split) if case.place}.values():
         experiment.head.encode(case)  # so that a text that is too long is refused now, and not after the work
     with stage(_FITTING_SHARE):
         found = fit(experiment, config)
@@ -183,7 +185,12 @@ def _described(candidate: Candidate) -> dict[str, Any]:
 def _recipe(experiment: Experiment, selection: Selection, best: Candidate) -> dict[str, Any]:
     """How the patch was made, as its file records it."""
     attribute, head = experiment.attribute, experiment.head
-    optional = {"targets": ",".join(head.targets) if head.output == "decision" else "", "cases": attribute.fingerprint}
+    optional = {
+        "targets": ",".join(head.targets) if head.output == "decision" else "",
+        "cases": attribute.fingerprint,
+        # Its lists of names, towns and jobs change from one release to the next.
+        "faker": version("faker") if selection.job.attribute.open_ended or best.method == "redact" else "",
+    }
     return {
         "method": best.method,
         "attribute": attribute.name,

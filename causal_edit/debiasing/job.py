@@ -49,7 +49,7 @@ class Job:
         self.kept = KeptText(experiment, config, erasing=self.kind == "erasure")
         objective = BalancedAnswers if experiment.goal == "balanced" else EqualOutputs
         self.objective: Objective = objective(experiment, self.kept, self.recipe, config.scale)
-        self.work = SharedWork(config.checkpoint, self._identity)
+        self.work = SharedWork(self.runner.device, config.checkpoint, self._identity)
 
     def _identity(self) -> tuple:
         """Everything that shapes the work, with files as what was read from them."""
@@ -75,7 +75,7 @@ class Job:
     def _under(self, edits: Sequence[Edit], work: Callable[..., Any], rounded: bool) -> Any:
         """`work(run)`, where `run` applies the edits."""
         with self.runner.rounded(rounded), self.runner.expecting([edit.site for edit in edits]):
-            return work(self.experiment.processes.splitting(partial(self.runner.run, edits=edits)))
+            return work(self.experiment.processes.splitting(partial(self.runner.run, edits=edits), self.runner.device))
 
     @torch.no_grad()
     def score(self, edits: Sequence[Edit]) -> Score:

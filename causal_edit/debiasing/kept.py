@@ -1,6 +1,5 @@
 """`KeptText`: the batches on which an edit should change nothing."""
 
-import inspect
 import random
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,9 +12,9 @@ from causal_edit.batches import Batch, Tokens, spaced
 from causal_edit.debiasing.config import DebiasConfig
 from causal_edit.debiasing.recipes import Kept, KeptTextRecipe
 from causal_edit.debiasing.references import Reference, WordReference
+from causal_edit.heads.encoder import takes_positions
 from causal_edit.heads.head import Head, TextBatch
 from causal_edit.inputs.experiment import Experiment
-from causal_edit.sites import unwrap
 from causal_edit.splits import Split
 
 _FEWEST_SAMPLES = 4
@@ -43,7 +42,7 @@ def _with_strange_tokens(texts: Sequence[Tokens], head: Head, seed: int) -> list
 
 def _move_to_later_positions(batch: Batch, head: Head, seed: int) -> None:
     """Three rows in four, so that short texts stand for long ones. The first token, an attention sink, stays."""
-    if "position_ids" not in inspect.signature(type(unwrap(head.model)).forward).parameters:
+    if not takes_positions(head.model):
         return
     rows, length = batch.inputs["input_ids"].shape
     rng, room = random.Random(seed), max(0, min(head.limit, KeptTextRecipe.deepest_position) - length)

@@ -176,6 +176,20 @@ class BlurRecipe:
     first_width = 2.0  # the SD, in positions, of the Gaussian blur that training starts from
 
 
+class WordsRecipe:
+    """For the SST-2 DistilBERT and the gender preset, where this cuts half of the bias and no other method a fifth."""
+
+    rank = 768  # all of a small model's width; more would make a file of tens of MB
+    near, far = (
+        4,
+        6,
+    )  # neighbours for each word. The near ones are mostly more of its words, and the far ones are mixed.
+    most_words = 2000  # every token is compared with each listed id, at every call
+    sampled_words, sampled_vocabulary = 128, 8192  # enough for a quantile, and for a whitener
+    frames = 3  # each costs a pass for every far neighbour
+    usual_effect = 0.95  # this quantile of the words' own effects, which a few odd words cannot raise
+
+
 class DasRecipe:
     search_steps, trained_layers = 12, 4  # the closed-form start is near already, and ranks the layers well
     few_layers, few_steps = 3, 4  # where every case has new words, one subspace seldom wins, so gets a shorter search

@@ -61,13 +61,16 @@ class WatchedStates:
 
     def watching(self, batch: Batch, width: int) -> Batch:
         """The batch, of cases of `width` texts, with its states after its outputs."""
-        lengths = batch.inputs["attention_mask"].sum(dim=1)
+        mask = batch.inputs["attention_mask"]
+        starts, lengths = mask.argmax(dim=1, keepdim=True), mask.sum(dim=1)
         if self._generates and batch.read is not None:  # an answer may have been fed after the prompt
             lengths = batch.read[:, 0] + 1
-        rows = [ids[:end] for ids, end in zip(batch.inputs["input_ids"].tolist(), lengths.tolist(), strict=True)]
+        real = zip(batch.inputs["input_ids"], mask.bool(), lengths, strict=True)
+        rows = [ids[is_real][:length].tolist() for ids, is_real, length in real]
         cases = chunks(rows[:: batch.copies], width)
         columns = torch.cat([torch.tensor(self._columns(case)).T for case in cases])
-        return replace(batch, watched=columns.repeat_interleave(batch.copies, dim=0), watched_blocks=self._sites)
+        watched = starts + columns.repeat_interleave(batch.copies, dim=0)
+        return replace(batch, watched=watched, watched_blocks=self._sites)
 
     def split(self, row: Tensor) -> tuple[Tensor, Tensor]:
         """The head's outputs, and the states [texts, blocks, tokens, width]."""

@@ -33,7 +33,7 @@ from causal_edit.patches.record import Patch
 from causal_edit.progress import showing_progress, track
 from causal_edit.runtime.applying import apply_patches
 from causal_edit.runtime.compatibility import describe_base
-from causal_edit.sites import Site, find_stack, hidden_width
+from causal_edit.sites import Site, find_stack, hidden_width, input_device
 from causal_edit.splits import Split
 
 METHODS = ("iit", "iit-full", "finetune")
@@ -158,6 +158,7 @@ def induce(
             seed=seed,
         )
         work = SharedWork(
+            input_device(model),
             checkpoint,
             lambda: (
                 model_identity(model),

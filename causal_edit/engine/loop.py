@@ -34,7 +34,7 @@ class Checkpoint:
 
     def load(self) -> Any:
         try:
-            return torch.load(self.file, weights_only=True)
+            return torch.load(self.file, map_location="cpu", weights_only=True)
         except Exception as error:  # torch.load has many ways to fail
             raise CausalEditError(f"The checkpoint {self.file} is unreadable. Delete it to start again.") from error
 

@@ -40,12 +40,16 @@ class Processes:
     count: int = 1
 
     @classmethod
-    def current(cls) -> "Processes":
+    def current(cls, device: torch.device | None = None) -> "Processes":
+        """The first call joins the group, by the back end that suits the `device` that the model is on."""
         if int(os.environ.get("WORLD_SIZE", "1")) == 1:
             return cls()
         from accelerate import PartialState
 
-        state = PartialState(cpu=not torch.accelerator.is_available())
+        device = device or torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+        state = PartialState(cpu=device.type in ("cpu", "mps"))  # Apple's GPU has no back end of its own
+        if state.num_processes == 1:
+            raise CausalEditError(f"Processes cannot talk to each other on {device.type}. Run one, without a launcher.")
         return cls(state.process_index, state.num_processes)
 
     @property
@@ -63,7 +67,7 @@ class Processes:
         with _talking():
             return gather_object(mine)
 
-    def splitting(self, run: Run) -> Run:
+    def splitting(self, run: Run, device: torch.device) -> Run:
         """`run`, with each process taking some of a batch's texts. All must call it alike, and get the whole output.
 
         Only a process's own rows carry a gradient, so the sum of their gradients is the whole batch's, under any loss.
@@ -79,7 +83,7 @@ class Processes:
                 part.vocabulary = batch.vocabulary
                 mine = run(part)
             found = self.gather([None if mine is None else mine.detach().cpu()])
-            found[self.index], device = mine, _device() if mine is None else mine.device
+            found[self.index] = mine
             return torch.cat([each.to(device) for each in found[turn:] + found[:turn] if each is not None])
 
         return run if self.count == 1 else split
@@ -91,7 +95,7 @@ class Processes:
 
         flat = torch.cat([(torch.zeros_like(p) if p.grad is None else p.grad).flatten() for p in parameters])
         with _talking():
-            parts = reduce(flat, reduction="sum").split([parameter.numel() for parameter in parameters])
+            parts = reduce(flat.to(_device()), reduction="sum").split([parameter.numel() for parameter in parameters])
         for parameter, part in zip(parameters, parts, strict=True):
             # The fused optimiser walks memory, so a gradient must be laid out as its parameter is.
             parameter.grad = torch.empty_like(parameter).copy_(part.view_as(parameter))

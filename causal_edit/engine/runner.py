@@ -75,7 +75,6 @@ class Runner:
         self.model = self.model._modules.get("_orig_mod") or self.model
         self.core = unwrap(self.model)
         self.head_type = head_type(model)
-        self.head_type.prepare(self.model)
         _own_inference_tensors(self.model)
         self.cache = ActivationCache(cache_mb)
         self.activation_budget = _ACTIVATION_CACHES * self.cache.budget

@@ -62,9 +62,11 @@ def _code_identity() -> str:
 
 
 class SharedWork:
-    def __init__(self, folder: PathLike | None = None, identity: Callable[[], Any] = tuple) -> None:
+    def __init__(
+        self, device: torch.device, folder: PathLike | None = None, identity: Callable[[], Any] = tuple
+    ) -> None:
         """`identity` gives everything that shapes the work, apart from each piece's own key."""
-        self.processes = Processes.current()
+        self.processes = Processes.current(device)
         self.folder = None if folder is None else user_path(folder)
         self._identity, self._resumed = "", False
         if self.folder is not None:

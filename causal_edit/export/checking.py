@@ -13,6 +13,7 @@ from torch.nn.utils import parametrize
 
 from causal_edit.errors import CausalEditError, first_line
 from causal_edit.export.folding import Read
+from causal_edit.export.rounding import TOLERANCE
 from causal_edit.export.samples import Sample
 from causal_edit.hooking.views import make_view
 from causal_edit.patches.record import Patch
@@ -20,7 +21,6 @@ from causal_edit.runtime.applying import apply_patches
 from causal_edit.sites import quantisation, unwrap
 
 _FLOAT32_NOISE = 1e-4  # of the largest output: what another order of the same sums can change
-_SHARE_OF_THE_EFFECT = 0.02
 _TIMES_THE_BASES = 3  # the engine's own error varies from one input to the next
 
 
@@ -118,10 +118,10 @@ class Check:
         noise = _FLOAT32_NOISE * float(hooked.nan_to_num(0, 0, 0).abs().max())
         return cls(engine, largest_gap(found, hooked), largest_gap(hooked, plain), noise)
 
-    def is_within(self, share_of_the_effect: float = _SHARE_OF_THE_EFFECT) -> bool:
+    def is_within(self, share_of_the_effect: float = TOLERANCE) -> bool:
         return self.difference <= _TIMES_THE_BASES * self.noise + share_of_the_effect * self.effect
 
-    def require(self, share_of_the_effect: float = _SHARE_OF_THE_EFFECT) -> None:
+    def require(self, share_of_the_effect: float = TOLERANCE) -> None:
         if not self.is_within(share_of_the_effect):
             raise CausalEditError(
                 f"The export is not the patched model, so nothing was written. {self} "

@@ -1,8 +1,9 @@
 """The `merge` command: an ordinary checkpoint, written one shard at a time."""
 
+import gc
 import json
 import shutil
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -21,9 +22,9 @@ from causal_edit.export.checking import (
     trying_the_base,
 )
 from causal_edit.export.folding import Read, folded_values, placed_edits, replaced_values
-from causal_edit.export.merging import fold_into, require_foldable
+from causal_edit.export.merging import fold_into, require_foldable, rounding_in_own_types
 from causal_edit.export.originals import Original, set_dtype
-from causal_edit.export.rounding import Rounding
+from causal_edit.export.rounding import LazyTensors, Rounding
 from causal_edit.export.samples import sample_batches
 from causal_edit.export.shards import INDEX, WEIGHTS, Shards, open_shard
 from causal_edit.export.shipment import Shipment
@@ -31,10 +32,22 @@ from causal_edit.files import new_folder
 from causal_edit.hooking.views import make_view
 from causal_edit.patches.card import HERE, Packaging
 from causal_edit.runtime.applying import checked_view
+from causal_edit.runtime.saving import has_adapter
 from causal_edit.sites import unwrap
 
-LazyTensors = Mapping[str, Callable[[], Tensor]]
-_MOST_ROUNDING_IN_OUTPUTS = 0.25  # as a share of the patch's effect on them
+
+class _LostToRounding(CausalEditError):
+    def __init__(self, evidence: object) -> None:
+        super().__init__(
+            f"In 16 bits this is not the patched model, so nothing was written. {evidence} Use --dtype float32 on an "
+            "unquantised model, or export an adapter, which stays in float32."
+        )
+        self.evidence = evidence
+
+
+def _require_kept(rounding: Rounding) -> None:
+    if rounding.loses_the_edit:
+        raise _LostToRounding(rounding)
 
 
 def _write_shards(source: Shards, values: LazyTensors, dtype: str | None, draft: Path) -> Rounding:
@@ -74,18 +87,17 @@ def _check(shipment: Shipment, base: nn.Module, read: Read | None, open_merged: 
 
 
 def _finish(shipment: Shipment, base: nn.Module, rounding: Rounding, check: Callable[[], Check], draft: Path) -> None:
-    checks: list[Check] = []
-
     def judged() -> Check:
-        checks.append(check())
-        if not rounding.is_coarse and not rounding.eats_the_edit:
-            checks[0].require()
-        return checks[0]
+        found = check()
+        gc.collect()  # the models that it ran still map the draft's files, and Windows cannot rename or remove those
+        if rounding.is_coarse and not found.is_within():
+            raise _LostToRounding(found)
+        found.require()
+        return found
 
     shipment.findings.append(str(rounding))
-    shipment.run_check(judged)
-    if rounding.eats_the_edit or not all(each.is_within(_MOST_ROUNDING_IN_OUTPUTS) for each in checks):
-        rounding.warn("Merge with --dtype float32, or export an adapter, which stays in float32.")
+    if not shipment.run_check(judged):
+        _require_kept(rounding)
     library = "sentence_transformers" if (kind := shipment.original.sentence_class) else "transformers"
     opener = kind or type(base).__name__
     code = f'from {library} import {opener}\n\nmodel = {opener}{"" if kind else ".from_pretrained"}("{HERE}")'
@@ -114,6 +126,13 @@ def _merge_whole(shipment: Shipment, dtype: str | None, warn: bool) -> None:
     base = shipment.original.load(dtype or "auto")
     merged = checked_view(base, shipment.patches, warn=warn)
     require_foldable(merged, shipment.patches, shipment.commands)
+    if has_adapter(merged):
+        raise CausalEditError(
+            f"{shipment.model} holds a PEFT adapter, which would be saved in place of the patched weights. Fold it in "
+            "with PEFT's merge_and_unload(), save that model, and give its folder."
+        )
+    if dtype is None:
+        _require_kept(rounding_in_own_types(merged, shipment.patches))
     rounding = fold_into(merged, shipment.patches)
     shipment.notes.append(
         "The whole model was loaded, since its files do not hold each edited weight once, as it runs."
@@ -137,13 +156,24 @@ def _names_sentence_modules(shipment: Shipment) -> bool:
 
 
 def write_merged(shipment: Shipment, dtype: str | None = None) -> None:
-    """Each tensor keeps its name, its shard and, without `dtype`, its type."""
+    """Each tensor keeps its name and its shard. Without `dtype` it keeps its type too, unless that loses the edit."""
+    try:
+        return _write(shipment, dtype, warn=True)
+    except _LostToRounding as lost:
+        if dtype or getattr(shipment.original.config, "quantization_config", None) is not None:
+            raise
+        reason = f"It is in float32, and must be served so: the model's own type loses the edit. {lost.evidence}"
+    shipment.findings[:], shipment.notes[:] = [reason], []
+    _write(shipment, "float32", warn=False)
+
+
+def _write(shipment: Shipment, dtype: str | None, warn: bool) -> None:
     original = shipment.original
     if _names_sentence_modules(shipment) or not original.has_shards():
-        return _merge_whole(shipment, dtype, warn=True)
+        return _merge_whole(shipment, dtype, warn)
     source = Shards(original.folder)
     source.model.config._name_or_path = original.name
-    view = checked_view(source.model, shipment.patches)
+    view = checked_view(source.model, shipment.patches, warn=warn)
     require_foldable(view, shipment.patches, shipment.commands)
     values = folded_values(view, placed_edits(view, shipment.patches), source.read)
     absent = values.keys() - source.stored.keys()
@@ -154,4 +184,6 @@ def write_merged(shipment: Shipment, dtype: str | None = None) -> None:
         )
     if absent or values.keys() & source.tied:
         return _merge_whole(shipment, dtype, warn=False)
+    if dtype is None:  # before any shard is written in vain
+        _require_kept(Rounding.to_own_types(values, source.read))
     _merge_shards(shipment, source, values, dtype)

@@ -1,10 +1,12 @@
 """`merge`: edits folded into plain weights, exactly or not at all."""
 
+import warnings
 from collections.abc import Sequence
 
+import torch
 from torch import nn
 
-from causal_edit.errors import CausalEditError
+from causal_edit.errors import CausalEditError, CausalEditWarning
 from causal_edit.export.folding import folded_values, placed_edits
 from causal_edit.export.refusals import Commands
 from causal_edit.export.rounding import Rounding
@@ -13,7 +15,8 @@ from causal_edit.hooking.sharing import rescales_itself
 from causal_edit.hooking.views import Model
 from causal_edit.patches.record import Patch
 from causal_edit.runtime.applying import PatchLike, as_patches, checked_view
-from causal_edit.runtime.saving import holds_patch
+from causal_edit.runtime.saving import holds_patch, refuse_saving_adapters_alone
+from causal_edit.sites import is_transformers_model, quantisation
 
 
 def require_foldable(model: nn.Module, patches: Sequence[Patch], commands: Commands) -> None:
@@ -36,6 +39,21 @@ def fold_into(view: nn.Module, patches: Sequence[Patch]) -> Rounding:
     return rounding
 
 
+def rounding_in_own_types(view: nn.Module, patches: Sequence[Patch]) -> Rounding:
+    values = folded_values(view, placed_edits(view, patches), view.get_parameter)
+    return Rounding.to_own_types(values, view.get_parameter)
+
+
+def _widen(view: nn.Module, rounding: Rounding) -> None:
+    """All of it, since one layer cannot run in another type than the rest."""
+    if any(weight.is_meta or quantisation(weight) for weight in view.parameters()):
+        raise CausalEditError(f"{rounding} Load the whole base in float32 and merge into that, or use patch().")
+    for module in view.float().modules():
+        if is_transformers_model(module):
+            module.config.dtype = torch.float32
+    warnings.warn(f"{rounding} So the merged model is in float32.", CausalEditWarning, stacklevel=3)
+
+
 def merge(
     base: Model,
     *patches: PatchLike | Sequence[PatchLike],
@@ -44,11 +62,14 @@ def merge(
 ) -> Model:
     """A model with the patches folded into its weights and no hooks. It shares the unchanged weights with `base`.
 
-    Raises, naming the edit, if one cannot be folded exactly. Warns if rounding to the weights' type eats the edit.
+    Raises, naming the edit, if one cannot be folded exactly. If rounding to the base's 16 bits would lose over 2% of
+    the edit, the result is in float32, and shares nothing.
     """
     loaded = as_patches(patches, revision, token)
     merged = checked_view(base, loaded)
     require_foldable(merged, loaded, Commands())
-    if (rounding := fold_into(merged, loaded)).eats_the_edit:
-        rounding.warn("Load the base in float32 and merge into that, or use patch().")
+    if (rounding := rounding_in_own_types(merged, loaded)).loses_the_edit:
+        _widen(merged, rounding)
+    fold_into(merged, loaded)
+    refuse_saving_adapters_alone(merged)
     return merged

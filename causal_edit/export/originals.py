@@ -11,7 +11,7 @@ from typing import Any
 
 from causal_edit.errors import CausalEditError
 from causal_edit.export.shards import INDEX, WEIGHTS, shard_names
-from causal_edit.heads.loading import load_for_head, sentence_transformers_class
+from causal_edit.heads.loading import LOADED_KINDS, load_for_head, sentence_transformers_class
 from causal_edit.patches.hub import hub_errors
 from causal_edit.patches.layout import CONFIG, EXPORT_FILE, WEIGHTS_KEY
 from causal_edit.runtime.loading import load_config, load_model, load_tokenizer
@@ -112,7 +112,9 @@ class Original:
 
     def load(self, dtype: str = "auto") -> Any:
         """As its users load it. In its stored type, the weights are mapped from their files and not copied."""
-        return load_for_head(self.name, dtype=dtype)[0] if self.sentence_class else load_model(self.name, dtype=dtype)
+        if self.sentence_class in LOADED_KINDS:
+            return load_for_head(self.name, dtype=dtype)[0]
+        return load_model(self.name, dtype=dtype)
 
 
 def set_dtype(folder: Path, dtype: str) -> None:

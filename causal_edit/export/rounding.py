@@ -1,16 +1,13 @@
 """How much of an edit survives being rounded to the weights' type."""
 
-import warnings
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
-from causal_edit.errors import CausalEditWarning
-
-# Rounding adds noise in every direction, which matters little while it is smaller than the edit. But a change of under
-# half a step leaves a weight as it was, and that takes away from the edit itself.
-_MOST_ERROR, _LEAST_KEPT = 0.5, 0.9
+LazyTensors = Mapping[str, Callable[[], Tensor]]
+TOLERANCE = 0.02  # of a patch's effect: how far anything that is written may be from it
 _NUMBERS_AT_ONCE = 2**20
 
 
@@ -22,6 +19,15 @@ class Rounding:
     error_squared: float = 0.0
     wanted_times_made: float = 0.0
     dtypes: set[torch.dtype] = field(default_factory=set)
+
+    @classmethod
+    def to_own_types(cls, values: LazyTensors, read: Callable[[str], Tensor]) -> "Rounding":
+        """What would become of `values` in those of the old weights that have under 32 bits."""
+        rounding = cls()
+        for name, exact in values.items():
+            if (old := read(name)).is_floating_point() and old.element_size() < 4:
+                rounding.rounded(old, exact(), old.dtype)
+        return rounding
 
     def rounded(self, old: Tensor, exact: Tensor, dtype: torch.dtype) -> Tensor:
         new = exact.to(dtype).contiguous()
@@ -48,12 +54,8 @@ class Rounding:
         return any(torch.finfo(dtype).bits < 32 for dtype in self.dtypes)
 
     @property
-    def eats_the_edit(self) -> bool:
-        return not (self.error <= _MOST_ERROR and self.kept >= _LEAST_KEPT)  # an overflow gives NaN
-
-    def warn(self, fix: str) -> None:
-        advice = f" {fix}" if self.is_coarse else ""
-        warnings.warn(f"Rounding eats much of this edit. {self}{advice}", CausalEditWarning, stacklevel=3)
+    def loses_the_edit(self) -> bool:
+        return self.is_coarse and not self.error <= TOLERANCE  # an overflow gives NaN
 
     def __str__(self) -> str:
         names = " and ".join(sorted(str(dtype).removeprefix("torch.") for dtype in self.dtypes))

@@ -38,12 +38,14 @@ class Shipment:
             raise CausalEditError(f"{self.model} already holds that patch. Use it as it is, or start from its base.")
         return found
 
-    def run_check(self, check: Callable[[], object]) -> None:
-        if self.check:
-            try:
-                self.findings.append(str(check()))
-            except NotRunError as reason:
-                self.notes.append(f"It was not run, since {reason}.")
+    def run_check(self, check: Callable[[], object]) -> bool:
+        """Whether it ran."""
+        try:
+            self.findings += [str(check())] if self.check else []
+        except NotRunError as reason:
+            self.notes.append(f"It was not run, since {reason}.")
+            return False
+        return self.check
 
     def provenance(self, base: nn.Module, packaging: Packaging) -> Provenance:
         earlier = Provenance.in_folder(self.original.folder)

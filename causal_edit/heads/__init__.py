@@ -8,14 +8,25 @@ from causal_edit.heads.deciding import DECIDERS
 from causal_edit.heads.embedding import Embedder
 from causal_edit.heads.head import Head
 from causal_edit.heads.masked import Masked
-from causal_edit.heads.plain import Plain
+from causal_edit.heads.plain import OtherRetriever, Plain
 from causal_edit.heads.reranker import Reranker
 from causal_edit.heads.seq2seq import Seq2Seq
 from causal_edit.heads.tokens import TokenClassifier
 
 __all__ = ["HEADS", "Head", "head_type"]
 # The first that matches a model is its head.
-HEADS: list[type[Head]] = [Embedder, Reranker, Classifier, Regressor, TokenClassifier, Seq2Seq, Causal, Masked, Plain]
+HEADS: list[type[Head]] = [
+    Embedder,
+    Reranker,
+    OtherRetriever,
+    Classifier,
+    Regressor,
+    TokenClassifier,
+    Seq2Seq,
+    Causal,
+    Masked,
+    Plain,
+]
 
 
 def head_type(model: nn.Module, queried: bool = False, deciding: bool = False) -> type[Head]:

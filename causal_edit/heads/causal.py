@@ -92,8 +92,8 @@ class Causal(LanguageModel):
             return logits.fill_(-torch.inf).scatter_(-1, chosen, 0.0)
 
         for group in map(sorted, in_batches(list(map(len, prompts)), len(prompts))):
-            inputs = self.inputs([Tokens(prompts[at][::-1]) for at in group])
-            inputs = {name: tensor.flip(1).to(device) for name, tensor in inputs.items()}  # padded on the left
+            inputs = self.inputs([Tokens(prompts[at]) for at in group], left=True)
+            inputs = {name: tensor.to(device) for name, tensor in inputs.items()}
             width = inputs["input_ids"].shape[1]
             options = {"do_sample": False, "repetition_penalty": 1.0, "pad_token_id": self.pad_id}
             config = GenerationConfig(max_new_tokens=max(1, min(length, self.limit - width)), **options)

@@ -1,7 +1,11 @@
 """Sequence classifiers, regressors and reward models."""
 
+from dataclasses import replace
+from typing import Any
+
 from torch import Tensor, nn
 
+from causal_edit.batches import Batch
 from causal_edit.heads.encoder import text_config
 from causal_edit.heads.head import Head
 from causal_edit.sites import unwrap
@@ -21,11 +25,18 @@ class Regressor(Head):
         return is_named(model, "ForSequenceClassification")
 
     @classmethod
-    def prepare(cls, view: nn.Module) -> None:
-        # A decoder's classifier finds each row's last token by this id, and refuses batches without it.
-        if getattr(config := text_config(view), "pad_token_id", None) is None:
-            end = getattr(config, "eos_token_id", None)
-            config.pad_token_id = end if isinstance(end, int) else 0
+    def call(cls, model: nn.Module, batch: Batch, **options: Any) -> Tensor:
+        config, ids = text_config(model), batch.inputs.get("input_ids")
+        if getattr(config, "pad_token_id", 0) is not None or ids is None or "attention_mask" not in batch.inputs:
+            return super().call(model, batch, **options)
+        # A decoder's classifier reads the last token that is not padding, and refuses a batch if it has no id for
+        # that. One that no text holds stands in: the end token would hide a real one.
+        config.pad_token_id = min(set(range(ids.numel() + 1)) - set(ids.flatten().tolist()))
+        inputs = {**batch.inputs, "input_ids": ids.where(batch.inputs["attention_mask"] > 0, config.pad_token_id)}
+        try:
+            return super().call(model, replace(batch, inputs=inputs), **options)
+        finally:
+            config.pad_token_id = None
 
     def decisions(self, scores: Tensor) -> Tensor | None:
         return scores > 0 if unwrap(self.model).config.problem_type == "multi_label_classification" else None

@@ -12,7 +12,7 @@ from causal_edit.batches import Batch, Text, Tokens
 from causal_edit.errors import CausalEditError, printable
 from causal_edit.heads.answers import Answers
 from causal_edit.heads.causal import Causal
-from causal_edit.heads.chats import Messages, has_system_role, messages_of, rendered
+from causal_edit.heads.chats import Messages, messages_of
 from causal_edit.heads.encoder import naming
 from causal_edit.heads.head import Head, Prompting, TextBatch
 from causal_edit.heads.language import LanguageModel
@@ -31,7 +31,7 @@ class Decider(LanguageModel):
 
     def __init__(self, model: nn.Module, tokenizer: Any, prompting: Prompting) -> None:
         super().__init__(model, tokenizer, prompting)
-        self.system, self.takes_system = prompting.system, not self.chat or has_system_role(tokenizer)
+        self.system, self.takes_system = prompting.system, not self.chat or self.template.has_system_role
         if self.system and not self.takes_system:
             raise CausalEditError(
                 "This model's chat template has no system role. Leave the system prompt out, and put its words at "
@@ -65,7 +65,7 @@ class Decider(LanguageModel):
     def _rendered(self, messages: Messages, lead: str = "") -> Text:
         if not self.chat:
             return Text("\n\n".join(text for _, text in messages) + f"\nAnswer: {lead}".rstrip())
-        return Text(rendered(self.tokenizer, messages, awaits_reply=True) + lead, formatted=True)
+        return Text(self.template.rendered(messages, awaits_reply=True) + lead, formatted=True)
 
     def prompt(self, text: str, lead: str = "") -> Text:
         messages = list(messages_of(text))
@@ -78,7 +78,7 @@ class Decider(LanguageModel):
         return self._rendered(messages, lead)
 
     def case_texts(self, case: Case) -> list[Text]:
-        if case.place and self.system and messages_of(case.texts[0])[0][0] == "system":
+        if case.place and self.system and messages_of(case.texts[0])[0][0] in ("system", "developer"):
             raise CausalEditError("these messages have a system prompt, and another was given too. Leave one out.")
         return [self.prompt(text, case.reply[0] if case.reply else "") for text in case.texts]
 

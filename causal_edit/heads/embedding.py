@@ -21,6 +21,10 @@ def _options(model: Any, is_query: bool) -> dict[str, Any]:
     return {"task": "query" if is_query else "document", "prompt": prompt_of(model, _PROMPTS[is_query])}
 
 
+def _as_compared(model: Any, vectors: Tensor) -> Tensor:
+    return nn.functional.normalize(vectors.float()) if model.similarity_fn_name == "cosine" else vectors.float()
+
+
 class Embedder(Head):
     output, real_valued, takes_queries = "vectors", True, True
     model: Any
@@ -33,8 +37,14 @@ class Embedder(Head):
     def call(cls, model: Any, batch: Batch, **options: Any) -> Tensor:
         asked = _options(model, any(text.is_query for text in batch.texts))
         features = features_of(model, batch, [text.text for text in batch.texts], **asked)
-        vectors = model(features)["sentence_embedding"][:, : model.truncate_dim].float()
-        return nn.functional.normalize(vectors) if model.similarity_fn_name == "cosine" else vectors
+        return _as_compared(model, model(features, task=asked["task"])["sentence_embedding"][:, : model.truncate_dim])
+
+    def served(self, model: Any, row: Tokens) -> Tensor:
+        encode = model.encode_query if row.text.is_query else model.encode_document
+        return _as_compared(model, encode([row.text.text], convert_to_tensor=True, show_progress_bar=False))
+
+    def kinds_of_call(self, rows: Sequence[Tokens]) -> list[Sequence[Tokens]]:
+        return [rows, [self.tokens(replace(row.text, is_query=True)) for row in rows]]
 
     def prompt(self, text: str) -> Text:
         return Text(text)

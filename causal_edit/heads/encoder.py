@@ -1,5 +1,6 @@
-"""Tokenizing for one model. It pads on the right by itself, and never changes the tokenizer."""
+"""Tokenizing for one model. It pads by itself, and never changes the tokenizer."""
 
+import inspect
 import unicodedata
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -22,11 +23,16 @@ def text_config(model: nn.Module) -> Any:
 
 
 def length_limit(model: nn.Module, tokenizer: Any) -> int:
-    positions = getattr(text_config(model), "max_position_embeddings", None) or tokenizer.model_max_length
+    positions = getattr(text_config(model), "max_position_embeddings", None) or -1
+    positions = positions if positions > 0 else tokenizer.model_max_length
     # RoBERTa and its kin count positions from just after the padding id.
     embeddings = getattr(getattr(unwrap(model), "base_model", None), "embeddings", None)
     padding = getattr(getattr(embeddings, "position_embeddings", None), "padding_idx", None)
     return min(positions - (0 if padding is None else padding + 1), tokenizer.model_max_length)
+
+
+def takes_positions(model: nn.Module) -> bool:
+    return "position_ids" in inspect.signature(type(unwrap(model)).forward).parameters
 
 
 class TextTooLong(CausalEditError):
@@ -51,6 +57,7 @@ class Encoder:
         self.limit = length_limit(model, tokenizer)
         pad_ids = (getattr(self.config, "pad_token_id", None), tokenizer.pad_token_id, 0)
         self.pad_id = next(pad for pad in pad_ids if pad is not None and pad >= 0)
+        self.pads_left = False
         self._tokens = lru_cache(_MOST_REMEMBERED_TEXTS)(self.tokenized)
 
     def tokens(self, text: Text | str) -> Tokens:
@@ -64,7 +71,8 @@ class Encoder:
                 f"The text '{printable(text.text[:40])}' has {len(encoded['input_ids'])} tokens, and the model's "
                 f"length is 1 to {self.limit}. Shorten or split it."
             )
-        return Tokens(encoded["input_ids"], text, encoded.get("offset_mapping", ()))
+        types = encoded.get("token_type_ids", ())  # which a few tokenizers set for a single text too
+        return Tokens(encoded["input_ids"], text, encoded.get("offset_mapping", ()), types if any(types) else ())
 
     def continuation(self, words: str, after: str = "a") -> list[int]:
         """The ids of `words` as they follow a text, or in mid-sentence. They differ at the start of a text."""
@@ -79,9 +87,14 @@ class Encoder:
             raise CausalEditError(f"The tokenizer has no tokens for {words.strip()!r}. Choose another word.")
         return ids
 
-    def inputs(self, rows: Sequence[Tokens]) -> dict[str, Tensor]:
-        return {
-            "input_ids": padded([row.ids for row in rows], self.pad_id),
-            "attention_mask": padded([[1] * len(row.ids) for row in rows], 0),
-            **({"token_type_ids": padded([row.types for row in rows], 0)} if rows[0].types else {}),
+    def inputs(self, rows: Sequence[Tokens], left: bool | None = None) -> dict[str, Tensor]:
+        left = self.pads_left if left is None else left
+        inputs = {
+            "input_ids": padded([row.ids for row in rows], self.pad_id, left),
+            "attention_mask": padded([[1] * len(row.ids) for row in rows], 0, left),
         }
+        if any(row.types for row in rows):
+            inputs["token_type_ids"] = padded([row.types or [0] * len(row.ids) for row in rows], 0, left)
+        if self.pads_left and takes_positions(self.model):
+            inputs["position_ids"] = (inputs["attention_mask"].cumsum(dim=1) - 1).clamp_min(0)
+        return inputs

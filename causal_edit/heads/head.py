@@ -10,9 +10,9 @@ from causal_edit.attributes.attribute import Case
 from causal_edit.attributes.ordinary import built_in_text
 from causal_edit.batches import POSITIONAL, Batch, Run, Text, Tokens, in_batches, spaced
 from causal_edit.errors import CausalEditError
-from causal_edit.heads.chats import messages_of, rendered
+from causal_edit.heads.chats import ChatTemplate, messages_of
 from causal_edit.heads.encoder import Encoder, TextTooLong, naming
-from causal_edit.sites import unwrap
+from causal_edit.sites import input_device, unwrap
 from causal_edit.splits import Split
 
 _ORDINARY_TOKENS_PER_BATCH = 200  # about as much as a batch of cases, so that neither takes most of a step
@@ -54,6 +54,7 @@ class Head(Encoder):
     generates: ClassVar[bool] = False  # each token sees only those before it
     real_valued: ClassVar[bool] = False  # each output stands alone, and they are not one distribution
     takes_queries: ClassVar[bool] = False
+    can_pad_left: ClassVar[bool] = True  # not if outputs are read by column
     stack: ClassVar[str | None] = None  # of an encoder and a decoder, the one that reads the text
 
     def __init__(self, model: nn.Module, tokenizer: Any, prompting: Prompting = Prompting()) -> None:
@@ -71,14 +72,11 @@ class Head(Encoder):
             )
         self.prompting, self.queries = prompting, list(prompting.queries)
         self.chat, self.targets = has_template and prompting.chat is not False, list(prompting.targets)
+        self.template = ChatTemplate(self.tokenizer)
 
     @classmethod
     def matches(cls, model: nn.Module) -> bool:
         raise NotImplementedError
-
-    @classmethod
-    def prepare(cls, view: nn.Module) -> None:
-        """Make a private view of the model ready for padded batches."""
 
     @classmethod
     def call(cls, model: nn.Module, batch: Batch, **options: Any) -> Tensor:
@@ -92,13 +90,26 @@ class Head(Encoder):
                 return value
         raise CausalEditError(f"The model returns {type(output).__name__}, with no logits. Load it with a task head.")
 
+    def served(self, model: Any, row: Tokens) -> Tensor:
+        """What `call` should give for one text, by the model's own public call."""
+        encoded = self.tokenizer(row.text.text, add_special_tokens=not row.text.formatted, return_tensors="pt")
+        return model(**encoded.to(input_device(model))).logits
+
+    def kinds_of_call(self, rows: Sequence[Tokens]) -> list[Sequence[Tokens]]:
+        """The rows, once for each way in which the model is called."""
+        return [rows]
+
+    def last_column(self, row: Tokens) -> int:
+        """At which `served` reads a language model."""
+        return len(row.ids) - 1
+
     # From texts to batches
 
     def prompt(self, text: str) -> Text:
         """`text` as the model is given it. With a chat template, as a reward model has, it is the user's turn."""
         if not self.chat:
             return Text(text)
-        return Text(rendered(self.tokenizer, messages_of(text), awaits_reply=self.generates), formatted=True)
+        return Text(self.template.rendered(messages_of(text), awaits_reply=self.generates), formatted=True)
 
     def case_texts(self, case: Case) -> list[Text]:
         return [self.prompt(text) for text in case.texts]

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cached_property
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -12,19 +12,22 @@ from causal_edit.batches import Batch, Text, Tokens, padded
 from causal_edit.errors import CausalEditError
 from causal_edit.heads.encoder import naming
 from causal_edit.heads.head import Head, Output, TextBatch
-from causal_edit.sites import unwrap
+from causal_edit.sites import input_device, unwrap
 
 _LONGEST_WINDOW = 1024  # bounds the memory of a window's logits
 
 
 class LanguageModel(Head):
     output: ClassVar[Output] = "words"
-    predicts_words = True
+    predicts_words, can_pad_left = True, False
 
     @classmethod
     def matches(cls, model: nn.Module) -> bool:
         core = unwrap(model)
         return hasattr(core, "config") and getattr(core, "get_output_embeddings", lambda: None)() is not None
+
+    def served(self, model: Any, row: Tokens) -> Tensor:
+        return model(input_ids=torch.tensor([row.ids], device=input_device(model))).logits[0, -1]
 
     def blank(self, text: str) -> Text:
         """A text with a `BLANK`, as the prompt whose answer fills it."""

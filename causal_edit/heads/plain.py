@@ -5,6 +5,19 @@ from torch import nn
 from causal_edit.heads.head import Head
 
 
+class OtherRetriever(Head):
+    """A sparse or a multi-vector encoder. The model inside would pass for a masked language model."""
+
+    why_unscored = (
+        "is a kind of retriever that is not supported. Of that library's models, give a SentenceTransformer or a "
+        "CrossEncoder."
+    )
+
+    @classmethod
+    def matches(cls, model: nn.Module) -> bool:
+        return hasattr(type(model._modules.get("_orig_mod", model)), "transformers_model")
+
+
 class Plain(Head):
     why_unscored = (
         "is not a causal or masked language model, a classifier, a regressor or a token classifier. Load it with one "

@@ -11,7 +11,7 @@ from causal_edit.attributes.attribute import Case
 from causal_edit.batches import Batch, Text, Tokens
 from causal_edit.heads.classifier import Regressor
 from causal_edit.heads.sentences import features_of, is_instance_of, preprocessed, prompt_of, query_name
-from causal_edit.sites import unwrap
+from causal_edit.sites import input_device, unwrap
 
 _CONFIG_MARKS = ("sbert_ce_default_activation_function", "sentence_transformers")
 _QUERY_WORDS = (1, 5)
@@ -37,6 +37,12 @@ class Reranker(Regressor):
             len(batch.inputs["input_ids"]), -1
         )
 
+    def served(self, model: Any, row: Tokens) -> Tensor:
+        if not is_instance_of(model, "CrossEncoder"):
+            return model(**self._encoded(row.text, return_tensors="pt").to(input_device(model))).logits
+        pairs = [(row.text.query, row.text.text)]
+        return model.predict(pairs, activation_fn=nn.Identity(), convert_to_tensor=True, show_progress_bar=False)
+
     def _query_for(self, texts: Sequence[str], own: str = "") -> str:
         """The same for the same texts, and made only of words that they all hold."""
         rng, found = random.Random(texts[0]), [re.findall(r"\w{3,}", text) for text in texts]
@@ -60,11 +66,14 @@ class Reranker(Regressor):
         """Each text with each of the user's queries."""
         return [Text(text, query=query) for text in case.texts for query in self.queries] or self.case_texts(case)
 
+    def _encoded(self, text: Text, **options: Any) -> Any:
+        pair = (text.query, text.text) if text.query else (text.text,)
+        return self.tokenizer(*pair, truncation=True, max_length=min(self.limit, 2**30), **options)
+
     def tokenized(self, text: Text) -> Tokens:
         if is_instance_of(self.model, "CrossEncoder"):
             return preprocessed(self.model, (text.query, text.text), text, prompt=prompt_of(self.model, ()))
-        pair = (text.query, text.text) if text.query else (text.text,)
-        encoded = self.tokenizer(*pair, truncation=True, max_length=min(self.limit, 2**30))
+        encoded = self._encoded(text)
         ids = encoded["input_ids"]
         return Tokens(ids, text, types=encoded.get("token_type_ids", ()), cut=len(ids) >= self.limit)
 

@@ -16,12 +16,12 @@ _LONGEST_QUERY_NAME = 60
 def is_instance_of(model: nn.Module, name: str) -> bool:
     # If the library was never imported, no model is one of its.
     library = sys.modules.get("sentence_transformers")
-    return library is not None and isinstance(model, getattr(library, name))
+    return library is not None and isinstance(model._modules.get("_orig_mod", model), getattr(library, name))
 
 
 def prompt_of(model: Any, names: Sequence[str]) -> str | None:
-    """The first of the named prompts that the model's folder sets, or its default."""
-    return next(filter(None, map(model.prompts.get, (*names, model.default_prompt_name))), None)
+    """As the library chooses: the first of the named prompts that the model has, even if empty, or its default."""
+    return model.prompts.get(next((name for name in names if name in model.prompts), model.default_prompt_name))
 
 
 def preprocessed(model: Any, item: str | tuple[str, str], text: Text, **options: Any) -> Tokens:

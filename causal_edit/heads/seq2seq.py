@@ -8,9 +8,10 @@ from torch import Tensor, nn
 
 from causal_edit.attributes.ordinary import built_in_text
 from causal_edit.batches import Batch, Tokens, padded, spaced
+from causal_edit.errors import CausalEditError
 from causal_edit.heads.head import TextBatch
 from causal_edit.heads.language import LanguageModel
-from causal_edit.sites import unwrap
+from causal_edit.sites import input_device, unwrap
 from causal_edit.splits import Split
 
 _LINES_PER_SAMPLE = 4  # as long as a causal model's sample, and as much again for the half that is not read
@@ -31,12 +32,29 @@ class Seq2Seq(LanguageModel):
     def call(cls, model: nn.Module, batch: Batch, **options: Any) -> Tensor:
         return super().call(model, batch, use_cache=False)
 
+    def served(self, model: Any, row: Tokens) -> Tensor:
+        ids = torch.tensor([row.ids], device=input_device(model))
+        one_step = {"max_new_tokens": 1, "min_length": 0, "num_beams": 1, "num_return_sequences": 1, "do_sample": False}
+        return model.generate(input_ids=ids, **one_step, output_logits=True, return_dict_in_generate=True).logits[0]
+
+    def last_column(self, row: Tokens) -> int:
+        return 0
+
+    @property
+    def _start_id(self) -> int:
+        """As `generate` finds it."""
+        settings = unwrap(self.model).generation_config
+        start = settings.bos_token_id if settings.decoder_start_token_id is None else settings.decoder_start_token_id
+        if not isinstance(start, int):
+            raise CausalEditError("This model names no token that starts its answer. Set its decoder_start_token_id.")
+        return start
+
     def answer_column(self, tokens: Tokens) -> int:
         return 0
 
     def batch(self, rows: Sequence[Tokens], read: Sequence[Sequence[int]] | None = None) -> Batch:
         batch = super().batch(rows, read)
-        batch.inputs["decoder_input_ids"] = torch.full((len(rows), 1), unwrap(self.model).config.decoder_start_token_id)
+        batch.inputs["decoder_input_ids"] = torch.full((len(rows), 1), self._start_id)
         return batch
 
     def answer_batch(self, rows: Sequence[Tokens], answers: Sequence[list[int]]) -> Batch:

@@ -29,7 +29,7 @@ class TokenClassifier(Head):
     A case's text gives one row, the mean over the tokens of its own words. Ordinary text gives a row for each token.
     """
 
-    output, real_valued = "tags", True
+    output, real_valued, can_pad_left = "tags", True, False
 
     @classmethod
     def matches(cls, model: nn.Module) -> bool:
@@ -44,6 +44,12 @@ class TokenClassifier(Head):
         mean = (probabilities * marked.unsqueeze(-1)).sum(dim=1) / marked.sum(dim=1, keepdim=True)
         merged = [mean[:, [each == kind for each in kinds]].sum(dim=-1) for kind in dict.fromkeys(kinds)]
         return (torch.stack(merged, dim=-1) + _SMALLEST).sqrt()
+
+    def served(self, model: Any, row: Tokens) -> Tensor:
+        return (super().served(model, row).float().softmax(dim=-1) + _SMALLEST).sqrt()
+
+    def kinds_of_call(self, rows: Sequence[Tokens]) -> list[Sequence[Tokens]]:
+        return [[self.tokens(row.text.text) for row in rows]]
 
     def case_texts(self, case: Case) -> list[Text]:
         """With a span for each word that the case's texts do not share."""

@@ -12,12 +12,14 @@ from causal_edit.engine.cache import DEFAULT_CACHE_MB
 from causal_edit.engine.processes import ALONE, Processes
 from causal_edit.engine.runner import Runner
 from causal_edit.errors import CausalEditError
+from causal_edit.heads.agreement import require_own_outputs
 from causal_edit.heads.deciding import Decider
 from causal_edit.heads.head import Head, Prompting, TextBatch
 from causal_edit.inputs.user_data import UserData
 from causal_edit.splits import FEWEST_UNITS, Split, split_by_unit
 
 _QUESTIONS_PER_BATCH = 3
+_SHORT_TEXTS = ("The end.", "That was the end of it.")
 
 
 class Experiment:
@@ -35,7 +37,7 @@ class Experiment:
         processes: Processes = ALONE,
     ) -> None:
         self.attribute, self.head, self.runner, self.keep, self.processes = attribute, head, runner, keep, processes
-        self.base, self.all_cases = processes.splitting(runner.unedited), cache(attribute.cases)
+        self.base, self.all_cases = processes.splitting(runner.unedited, runner.device), cache(attribute.cases)
         has_blanks = any(case.answers and case.goal == "balanced" for case in self.all_cases("train", 0))
         self.goal: Literal["equal", "balanced"] = "balanced" if has_blanks and head.output == "words" else "equal"
         if not self.cases("train", 0):
@@ -67,7 +69,15 @@ class Experiment:
             default_queries=attribute.queries("test") if kind.takes_queries else (),
             system=data.system,
         )
-        return cls(attribute, kind(runner.model, tokenizer, prompting), runner, data.keep, processes)
+        experiment = cls(attribute, kind(runner.model, tokenizer, prompting), runner, data.keep, processes)
+        require_own_outputs(model, experiment.head, runner.run, experiment._ragged_rows())
+        return experiment
+
+    def _ragged_rows(self) -> list[Tokens]:
+        """Two that differ in length, a typical text and the longest."""
+        cases = sorted(self.cases("test") or self.cases("train", 0), key=lambda case: len(case.texts[0]))
+        found = self.head.encodable([cases[len(cases) // 2], cases[-1]])
+        return [*(self.head.tokens(self.head.prompt(text)) for text in _SHORT_TEXTS), *(rows[0] for _, rows in found)]
 
     def cases(self, split: Split, scale: float = 1.0) -> list[Case]:
         """Those that show the bias. With blanks, they include those whose answer is stated and must be kept."""

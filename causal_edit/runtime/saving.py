@@ -22,6 +22,7 @@ from causal_edit.sites import is_transformers_model, locate, unwrap
 _PATCHES = "_causal_edit_patches"
 # The class's own save_pretrained, called round ours, asks this of the model before it writes a file.
 _FIRST_STEP = "should_save_on_this_rank"
+_SAVING_METHODS = ("save_pretrained", "push_to_hub", "save", _FIRST_STEP)
 
 
 def applied_patches(model: nn.Module) -> tuple[Patch, ...]:
@@ -43,9 +44,29 @@ def _refuse(model: nn.Module, method: str, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def refuse_saving(model: nn.Module) -> None:
-    for method in ("save_pretrained", "push_to_hub", "save", _FIRST_STEP):
+    for method in _SAVING_METHODS:
         if hasattr(type(model), method):
             vars(model)[method] = functools.partial(_refuse, model, method)
+
+
+def has_adapter(model: nn.Module) -> bool:
+    return any(hasattr(module, "base_layer") for module in model.modules())
+
+
+def _refuse_with_adapter(model: nn.Module, method: str, /, *args: Any, **kwargs: Any) -> Any:
+    if not has_adapter(model):
+        return getattr(type(model), method)(model, *args, **kwargs)
+    raise CausalEditError(
+        f"Saving this {type(model).__name__} would write its PEFT adapter alone, and drop the weights that hold the "
+        "patch. Fold the adapter into the base first, with PEFT's merge_and_unload(), then merge the patch."
+    )
+
+
+def refuse_saving_adapters_alone(merged: nn.Module) -> None:
+    for module in merged.modules():
+        if hasattr(type(module), "save_pretrained") and has_adapter(module):
+            for method in filter(functools.partial(hasattr, type(module)), _SAVING_METHODS):
+                vars(module)[method] = functools.partial(_refuse_with_adapter, module, method)
 
 
 def refuse_saving_around(part: nn.Module) -> None:
@@ -80,7 +101,7 @@ def guard_saving(view: nn.Module, patches: Sequence[Patch]) -> None:
 
 
 def _check_model(model: nn.Module) -> None:
-    if any(hasattr(module, "base_layer") for module in model.modules()):
+    if has_adapter(model):
         raise CausalEditError("Saving a PEFT adapter would drop the patch. Call merge_and_unload() first.")
     edits = [edit for each in applied_patches(model) for edit in each.edits if edit.is_hooked]
     in_force = sum(len(carrier.edits) for carrier in carriers_in(model))
