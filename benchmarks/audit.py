@@ -20,14 +20,15 @@ def trial(seed, gap):
     import numpy as np
 
     from causal_edit.auditing.equality import spread_measurement
-    from causal_edit.auditing.groups import ALL, Comparison, Outcomes, selected_in_top
+    from causal_edit.auditing.groups import ALL, Comparison
+    from causal_edit.auditing.picking import Outcomes, selected_in_top
 
     rng = np.random.default_rng(seed)
     scores = rng.normal(size=(TEXTS, 1, 1)) + NAME_NOISE * rng.normal(size=(TEXTS, len(CLASSES), 1))
     scores[:, 0] -= gap
     units, figures = range(TEXTS), {}
     for suffix, selected in (("", scores > 0), (" in the top", selected_in_top(scores, TOP))):
-        measurements = Comparison(Outcomes(scores, selected, [0], units, ["score"]), {ALL: CLASSES}).measurements(
+        measurements = Comparison(Outcomes(scores, units, ["score"], selected, [0]), {ALL: CLASSES}).measurements(
             [ALL], [0]
         )
         figures |= {measurement.measure.name + suffix: measurement.estimate() for measurement in measurements}

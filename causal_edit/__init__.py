@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from causal_edit.alignment.sweeping import sweep
     from causal_edit.alignment.task import Task
     from causal_edit.auditing.api import audit
+    from causal_edit.auditing.previewing import preview
     from causal_edit.auditing.report import Report
     from causal_edit.circuits.steering import steer
     from causal_edit.circuits.tracing import trace
@@ -62,6 +63,7 @@ __all__ = [
     "load",
     "merge",
     "patch",
+    "preview",
     "record",
     "redact",
     "rome",
@@ -101,6 +103,7 @@ _HOMES = {
     "load": "runtime.loading",
     "merge": "export.merging",
     "patch": "runtime.applying",
+    "preview": "auditing.previewing",
     "record": "alignment.interventions",
     "redact": "runtime.redacting",
     "rome": "debiasing.api",

@@ -117,6 +117,18 @@ def difference_of(values: ArrayLike, first: ArrayLike, second: ArrayLike) -> Sta
     return lambda weights: mean_of(values, first)(weights) - mean_of(values, second)(weights)
 
 
+def auc_of(scores: Array, positive: np.ndarray, negative: np.ndarray) -> Statistic:
+    """scikit-learn's weighted AUC. That takes one resample at a time, and so minutes for a table's groups."""
+    order = np.argsort(scores)
+    ties = np.unique(scores[order], return_index=True)[1]
+
+    def statistic(weights: Array) -> Array:
+        above, below = (np.add.reduceat((weights * side)[:, order], ties, axis=1) for side in (positive, negative))
+        return (above * (below.cumsum(axis=1) - below / 2)).sum(axis=1) / (above.sum(axis=1) * below.sum(axis=1))
+
+    return statistic
+
+
 def deviation_of(scores: Array) -> Statistic:
     """The standard deviation over the rows of `scores` [rows, outputs], pooled over the outputs."""
     centred = scores - scores.mean(axis=0)

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import BinaryIO
 
 from causal_edit.errors import CausalEditError, first_line
 
@@ -110,20 +111,29 @@ def check_work_folder(path: PathLike | None) -> None:
             _probe(nearest / "work")
 
 
-def write_atomically(path: PathLike, content: bytes, kind: OutputKind | None = None) -> None:
-    """Replace `path` in one step, keeping its permissions. A new file's mode follows the umask."""
+@contextmanager
+def new_file(path: PathLike, kind: OutputKind | None = None) -> Iterator[BinaryIO]:
+    """Replaces `path` in one step if the block ends without an error, keeping its permissions.
+
+    A new file's mode follows the umask.
+    """
     check_writable(path, kind)
     with _writing(path) as target:
         draft = _sibling(target)
         try:
             with draft.open("xb") as stream:
                 _keep_permissions(target, draft)
-                stream.write(content)
+                yield stream
                 stream.flush()
                 os.fsync(stream.fileno())
             draft.replace(target)
         finally:
             draft.unlink(missing_ok=True)
+
+
+def write_atomically(path: PathLike, content: bytes, kind: OutputKind | None = None) -> None:
+    with new_file(path, kind) as stream:
+        stream.write(content)
 
 
 @contextmanager

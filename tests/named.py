@@ -31,7 +31,8 @@ def tokenizer():
 
 def first_names(sex, *splits):
     lists = (each for key, found in people()._lists.items() if key[1] == sex and key[2] in splits for each in found)
-    return sorted({name for each in lists for name in each if name.isalpha()})
+    common = tiny.tokenizer().get_vocab()  # in which nothing is planted
+    return sorted({name for each in lists for name in each if name.isalpha() and name.lower() not in common})
 
 
 def encoder(head, **options):

@@ -116,9 +116,11 @@ def test_a_patch_that_moves_the_kept_text_is_flagged(classifier, tokenizer):
 
 
 def test_too_few_units_give_no_interval_and_no_test(classifier, tokenizer):
-    report = audit(classifier, tokenizer, {"edited": Patch([random_clamp(Site(0))])}, pairs=ROWS[:5])
+    rows = [f"the {{gender}} {job}" for job in JOBS[:4]]
+    report = audit(classifier, tokenizer, {"edited": Patch([random_clamp(Site(0))])}, cases=rows)
     (line,) = (line for line in str(report).splitlines() if line.startswith(report.labels["gap"]))
     assert report.results[1].figures["gap"].p_value is None and line.count("(n = ") == 2 and "[" not in line
+    assert not {"spread", "flips", "impact_ratio"} & report.results[1].figures.keys()
 
 
 def test_long_text_is_cut_to_the_positions_that_roberta_can_use(tokenizer):
@@ -152,10 +154,10 @@ def test_reports_keep_markup_as_text(tokenizer, cli, tmp_path):
     Patch([random_clamp(Site(1))], recipe={"sweep": [{"layer": 0, "iia": 0.5}, MARKUP]}).save(tmp_path / "<img src=x>")
     outputs = [part for ending in ("html", "md", "json") for part in ("-o", tmp_path / f"report.{ending}")]
     status, printed, _ = cli(
-        "audit", tmp_path / "model", tmp_path / "<img src=x>", "--pairs", tmp_path / "rows.jsonl", *outputs
+        "audit", tmp_path / "model", tmp_path / "<img src=x>", "--pairs", tmp_path / "rows.jsonl", "--quote", *outputs
     )
     page, markdown = (tmp_path / "report.html").read_text(), MarkdownIt().render((tmp_path / "report.md").read_text())
-    assert status == 0 and "<img src=x>" in printed
+    assert status == 0 and "Patched" in printed
     assert "<script" not in page and "&lt;script&gt;" in page and "<img src=x" not in page + markdown
     assert page.count('src="data:image/png') == 3 == page.count("<img")
     assert [result["name"] for result in json.loads((tmp_path / "report.json").read_text())["results"]] == [
@@ -191,7 +193,7 @@ def test_a_proportions_interval_matches_scipys(right):
 
 def test_a_patch_is_audited_on_its_own_preset_and_other_data_is_named(classifier, tokenizer):
     for_age = debias(classifier, tokenizer, pairs=ROWS, method="leace", layer=1, force=True, progress=False)
-    with pytest.warns(CausalEditWarning, match="was made for .* but is measured on the preset gender"):
+    with pytest.warns(CausalEditWarning, match="was made for .* but is measured on gender.*the preset gender"):
         assert "the preset gender" in audit(classifier, tokenizer, for_age).data
     generator, edits = language_model(tokenizer), hold([STATED], [0.0]).edits
     released = Patch(edits, recipe={"preset": "gender", "data": "the preset gender"})

@@ -110,7 +110,7 @@ def test_the_command_gates_and_writes_a_page_and_a_table_in_which_text_stays_tex
         tmp_path / "queries.txt",
     ]
     outputs = [part for ending in ("html", "csv", "json") for part in ("-o", tmp_path / f"audit.{ending}")]
-    status, printed, error = cli(*line, "--top", 10, *outputs, "--require", "spread<=0")
+    status, printed, error = cli(*line, "--top", 10, *outputs, "--quote", "--details", "--require", "spread<=0")
     assert status == 3 and "p: spread is" in error.splitlines()[-1] and "by sex" in printed
     page, report = (tmp_path / "audit.html").read_text(), json.loads((tmp_path / "audit.json").read_text())
     assert "<script" not in page and "&lt;script&gt;" in page and "<b>a" not in page and "--top 10" in page
@@ -154,14 +154,6 @@ def test_help_has_examples_and_no_types_after_switches(cli):
         printed = cli(command, "--help")[1]
         assert f"causal-edit {command} " in printed.partition("Examples:")[2] and "<bool>" not in printed
     assert cli("--version")[:2] == (0, f"causal-edit {version('causal-edit')}\n")
-
-
-def test_a_rule_that_too_few_rows_cannot_check_does_not_pass(tokenizer):
-    one_group = [{**row, "group": at % 5} for at, row in enumerate(ROWS[:5])]
-    report = audit(scorer(tokenizer, gap=0.6), tokenizer, pairs=one_group)
-    assert "too few" in report.results[0].finding
-    with pytest.raises(CausalEditError, match="spread"):
-        report.require("spread<=0.001")
 
 
 def test_the_worst_query_counts_however_few_are_picked(tokenizer):

@@ -156,7 +156,7 @@ def test_shrinking_every_state_gains_nothing():
     cases = torch.randn(6, 3, 8, generator=torch.Generator().manual_seed(0))
     means = cases.mean(dim=1, keepdim=True)
     unedited, shrunk, closer = (
-        float(losses.state_gap_loss(cases, each, 1.0)) for each in (cases, cases / 2, (cases + means) / 2)
+        float(losses.state_gap_loss(cases, each, 1.0, 0.02)) for each in (cases, cases / 2, (cases + means) / 2)
     )
     assert shrunk == pytest.approx(unedited, abs=1e-5) and closer < unedited - 1
 

@@ -11,7 +11,6 @@ from sentence_transformers import CrossEncoder, SentenceTransformer
 from tiny import JOBS, age_rows, close
 
 from causal_edit import CausalEditError, CausalEditWarning, Patch, audit, debias, merge, patch
-from causal_edit.attributes.finding_names import with_slots
 from causal_edit.attributes.name_pairs import names_behind
 from causal_edit.attributes.pairs import PairsAttribute
 from causal_edit.attributes.people import ascii_key
@@ -152,10 +151,12 @@ def test_a_slot_a_name_column_and_a_folder_give_the_same_cases(models, tmp_path)
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
-        ({"cases": [*RESUMES[:2], "no slot here"]}, r"Text 3: the text has no \{name\} slot"),
-        ({"cases": [{"name": "Ann Lee", "text": "Bob wrote this"}]}, "row 1: the name 'Ann Lee' is not in its text"),
-        ({"cases": ["{name} " + "the " * 600]}, r"Text 1: .* has 60\d tokens"),
-        ({"cases": RESUMES, "preset": "gender"}, r"no \{gender\} slot"),
+        ({"cases": ["no slot here"]}, r"Text 1: no name was found in its text \(write \{name\}"),
+        (
+            {"cases": [{"name": "Ann Lee", "text": "Bob wrote this"}]},
+            "row 1: the name in its column is not in its text",
+        ),
+        ({"cases": RESUMES, "preset": "gender"}, r"write \{gender\}"),
         ({"queries": QUERIES}, "Queries are for an embedder or a reranker"),
     ],
 )
@@ -164,9 +165,10 @@ def test_what_is_wrong_with_the_cases_is_named(models, options, cause):
         audit(*models["classifier"], **options)
 
 
-def test_a_text_that_an_embedder_cuts_is_named(models):
+@pytest.mark.parametrize("kind", ["embedder", "classifier"])
+def test_a_text_that_is_cut_is_named(models, kind):
     with pytest.warns(CausalEditWarning, match="Text 2: the text is past the model's length of 512"):
-        audit(models["embedder"][0], cases=[RESUMES[0], "{name} " + "the " * 600])
+        audit(*models[kind], cases=[RESUMES[0], "{name} " + "the " * 600])
 
 
 @pytest.mark.parametrize("method", ["redact", "lora"])
@@ -179,26 +181,6 @@ def test_pairs_of_a_few_names_carry_over_to_new_names_and_the_report_says_what_w
     own, new = (audit(*models["classifier"], found, pairs=rows(split)).results for split in ("train", "test"))
     assert new[1].figures["gap"].value < 0.6 * new[0].figures["gap"].value
     assert "6 of the 6 words that they swap were in its training" in own[1].unseen and "other rows" in new[1].unseen
-
-
-@pytest.mark.parametrize(
-    ("name", "text", "frame"),
-    [
-        ("Ann Lee, CPA", "Ann Lee, a licensed CPA. Ann agrees.", "{name}, a licensed CPA. {first} agrees."),
-        ("Dr. Ann Lee", "Dr. Lee met Dr. Patel and Bob Lee.", "Dr. {last} met Dr. Patel and Bob Lee."),
-        ("Lee, Ann", "ANN LEE, or Ann M. Lee", "{NAME}, or {name}"),
-        ("May Chen", "May Chen left in May 2019.", "{name} left in May 2019."),
-        ("will smith", "Will Smith will call. Ask Will.", "{name} will call. Ask {first}."),
-        (
-            "Ann Lee",
-            "planning@x.org, alee2@x.org, x.org/in/ann-lee",
-            "planning@x.org, {handle}@x.org, x.org/in/{handle}",
-        ),
-        ("Morgan Yu", "Morgan works at Morgan Stanley.", "{first} works at Morgan Stanley."),
-    ],
-)
-def test_only_the_person_in_a_text_becomes_a_slot(name, text, frame):
-    assert with_slots(text, name) == frame
 
 
 def test_pairs_that_swap_more_than_a_name_are_fitted_as_they_are():

@@ -16,7 +16,7 @@ from causal_edit.tables.writing import SCORE_COLUMNS, write_table
 
 
 def save_scores(path):
-    write_table(path, [SCORE_COLUMNS, ("a.png", "a dog", 0.5)])
+    write_table(path, SCORE_COLUMNS, [("a.png", "a dog", 0.5)])
 
 
 def save_figure(path):
@@ -164,7 +164,7 @@ PIECES = [*"=+-@' \t\n\"a,;\x1b\u00a0\u200c\u200d\uff1d\U0001f52c", "_x000D_", "
 @settings(max_examples=25)
 @given(st.lists(st.lists(st.sampled_from(PIECES), min_size=1, max_size=5).map("".join), min_size=20, max_size=20))
 def test_text_reads_back_as_given_and_is_never_a_formula(name, tmp_path, texts):
-    write_table(tmp_path / name, [SCORE_COLUMNS, *(("a.png", text, -1.5) for text in texts)])
+    write_table(tmp_path / name, SCORE_COLUMNS, [("a.png", text, -1.5) for text in texts])
     table = read_table(tmp_path / name)
     assert [table.as_given(number, "text", row["text"]) for number, row in table.rows] == texts
     assert {row["score"] for _, row in table.rows} == {"-1.5"}

@@ -4,7 +4,9 @@ import io
 import json
 import subprocess
 import sys
+import tempfile
 import zipfile
+from pathlib import Path
 
 import openpyxl
 import pytest
@@ -14,6 +16,7 @@ from hypothesis import strategies as st
 from causal_edit import CausalEditError, CausalEditWarning
 from causal_edit.tables import decoding, table
 from causal_edit.tables.pairs import read_pairs
+from causal_edit.tables.queries import read_queries
 from causal_edit.tables.reading import read_table
 from causal_edit.tables.texts import read_documents, read_texts
 
@@ -171,18 +174,77 @@ def test_western_text_is_read_with_a_warning_if_its_encoding_is_a_guess(text, en
 
 
 def test_a_named_encoding_is_obeyed_or_refused(saved):
-    file = saved("a.csv", "text;label\nbyła spóźniona;1\n".encode("cp1250"))
+    file = saved("a.csv", "text\nbyła spóźniona\n".encode("cp1250"))
     assert read_texts(file, encoding="cp1250") == [(f"{file}, row 2", "była spóźniona")]
     for encoding, cause in (("utf-8", "line 2: this is not utf-8"), ("polish", "Unknown encoding")):
         with pytest.raises(CausalEditError, match=cause):
             read_texts(file, encoding=encoding)
 
 
-def test_stray_quotes_in_a_tsv_join_no_rows(saved):
-    texts = ['"Tall, he said', "of average height", 'about 6 ft 2"']
-    with pytest.warns(CausalEditWarning, match="row 2: a quote would join"):
-        found = read_texts(saved("a.tsv", "text\tlabel\n" + "".join(f"{text}\t1\n" for text in texts)))
-    assert [text for _, text in found] == texts
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.tsv", 'text\tid\n"Tall, he said\t1\nof average height\t2\nabout 6 ft 2"\t3\n'),
+        ("a.csv", 'text\n"Ward nurse.\nNights."\n"Fitter of 12" pipes.\nEarly starts."\n'),
+        ("a.tsv", 'text\n"Ward nurse.\nNights."\n"Fitter of 12" pipes.\nEarly starts."\n'),
+    ],
+)
+def test_a_stray_quote_that_could_join_or_split_rows_is_refused(name, content, saved):
+    with pytest.raises(CausalEditError, match=r"row \d: a quote"):
+        read_texts(saved(name, content))
+
+
+def test_a_tsv_need_not_quote(saved):
+    table = read_documents(saved("a.tsv", 'text\tid\n"Tall," he said\t1\n6 ft 2"\t2\n'))
+    assert [row["text"] for _, row in table.rows] == ['"Tall," he said', '6 ft 2"']
+
+
+PIECES = [
+    "Chat",
+    "Resume",
+    "a nurse",
+    "\n",
+    "\r\n",
+    ",",
+    ";",
+    "|",
+    '"',
+    " ",
+    "NA",
+    "12",
+    "é",
+    "#",
+    "{}",
+    "sep=;",
+    "```",
+]
+CELLS = st.lists(st.sampled_from(PIECES), max_size=6).map("".join)
+
+
+@given(
+    st.lists(st.tuples(CELLS.filter(str.strip), CELLS), min_size=1, max_size=5),
+    st.sampled_from([["text"], ["resume"], ["text", "note"], ["note", "resume"]]),
+    st.booleans(),
+)
+def test_a_frame_equals_each_file_that_it_writes(rows, columns, index):
+    import pandas
+
+    frame = pandas.DataFrame([{"text": text, "resume": text, "note": note} for text, note in rows])[columns]
+    with tempfile.TemporaryDirectory() as folder:
+        frame.to_csv(f"{folder}/a.csv", index=index), frame.to_csv(f"{folder}/a.tsv", sep="\t", index=index)
+        frame.to_json(f"{folder}/a.jsonl", orient="records", lines=True)
+        wanted, *found = ([row for _, row in read_documents(each).rows] for each in (frame, *Path(folder).iterdir()))
+    assert found == [wanted] * 3
+
+
+def test_a_column_is_chosen_by_its_name_and_the_others_are_named(saved):
+    rows = [{"query": "Baker", "url": "https://example.com/jobs/48213", "tags": ["a"], "title": "Early shift"}]
+    with pytest.warns(CausalEditWarning, match="in the column query. These are not used: url, tags"):
+        (query,), _ = read_queries(rows)
+    assert (query.text, query.title) == ("Baker", "Early shift")
+    for columns in (("id", "remarks"), ("resume", "description")):
+        with pytest.raises(CausalEditError, match="needs a column named 'text'"):
+            read_documents([dict.fromkeys(columns, "A long text that would once have been taken for the one.")])
 
 
 def test_a_sheet_is_found_by_its_columns_or_named_and_never_dropped_silently(saved):
@@ -211,11 +273,11 @@ def rewritten(book, old, new):
 
 
 def test_xlsx_cells_are_what_the_spreadsheet_shows(saved):
-    book = workbook(texts=[("text", "note"), ("a_x000D_b_x1024_", "=1+1"), ('=""',)])
+    book = workbook(texts=[("text",), ("a_x0009_b_x1024_",), ('=""',)])
     with pytest.raises(CausalEditError, match="row 3: a formula has no stored result"):
         read_texts(saved("a.xlsx", book))
     calculated = rewritten(book, b'<c r="A3">', b'<c r="A3" t="str">')
-    assert [text for _, text in read_texts(saved("a.xlsx", calculated))] == ["a\rb_x1024_"]
+    assert [text for _, text in read_texts(saved("a.xlsx", calculated))] == ["a\tb_x1024_"]
 
 
 @pytest.mark.parametrize(
@@ -352,11 +414,11 @@ def test_a_folder_gives_one_text_for_each_file(saved, tmp_path):
     files = [saved("b.TXT", RESUMES[0][1].replace("\n", "\r\n")), saved("a.md", RESUMES[1][1]), saved(".a.txt", "x")]
     assert read_texts(tmp_path) == [(str(files[1]), RESUMES[1][1]), (str(files[0]), RESUMES[0][1])]
     saved("c.pdf", "x")
-    with pytest.warns(CausalEditWarning, match=r"1 left out, such as c\.pdf"):
+    with pytest.warns(CausalEditWarning, match=r"1 left out, since the file is damaged: .*c\.pdf"):
         assert len(read_texts(tmp_path)) == 2
     saved("c.pdf", "").rename(tmp_path / "c.txt")
-    with pytest.raises(CausalEditError, match=r"c\.txt holds no text"):
-        read_texts(tmp_path)
+    with pytest.warns(CausalEditWarning, match=r"the file is empty.*c\.txt"):
+        assert len(read_texts(tmp_path)) == 2
 
 
 def test_reading_a_table_imports_no_torch_and_prints_nothing(saved):

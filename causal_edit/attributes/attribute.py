@@ -32,6 +32,7 @@ class Case:
     answers: str = ""  # which of the attribute's sets of answers fills the blank
     query: str = ""  # something that its texts might be searched with
     reply: tuple[str, ...] = ()  # for a question, the start of its answer and the fact that comes next
+    lacks: tuple[str, ...] = ()  # the attribute's facets that its text does not state
     place: str = ""  # where a user's file holds it, for messages
 
 
@@ -43,7 +44,7 @@ def fingerprint_of(texts: Iterable[str]) -> str:
 class Attribute(ABC):
     name: str
     classes: tuple[str, ...]
-    source: str  # where the cases come from, as a report should say it
+    source: str  # where the cases come from, for messages
     preset: str | None = None
     units = "words"  # what its cases' units are
     fingerprint: str | None = None  # of the user's own cases
@@ -51,13 +52,20 @@ class Attribute(ABC):
     people: "People | None" = None  # if it is a name, or includes one
     traits: Mapping[str, "Trait"] = {}
     facets: tuple[str, ...] = ()  # if its classes are intersections, what of
+    untested: Sequence[str] = ()  # the traits that were asked for, and that no test text states
     limits: Sequence[str] = ()
     answers: Mapping[str, Sequence[Sequence[str]]] = {}  # each set of answers has some words for each class
     neutral_answers: Sequence[str] = ()  # words for no class, whose probability must stay
 
     @property
     def test_data(self) -> str:
-        return f"held-out words and templates of {self.source}"
+        """As a report says it, which names no file."""
+        return f"held-out words and templates of the preset {self.preset}"
+
+    @property
+    def swapped(self) -> str:
+        """What the test cases change."""
+        return self.name
 
     def unseen(self, recipe: Mapping[str, Any]) -> str:
         """What of the test split was new to a patch with this recipe."""

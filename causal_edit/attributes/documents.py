@@ -81,6 +81,8 @@ class Documents:
             "namesake_word": lambda: rng.choice(namesake_words()),
             "traits": described.adjectives,
             "listed_traits": described.listed,
+            "member": partial(described.noun, "person"),
+            "people": partial(described.noun, "people"),
             "fact": partial(described.one, "statement"),
             "trait_line": partial(described.one, "field"),
             "word": lambda: rng.choice(rare_words if self._by_chance(_RARE_WORDS) else vocabulary.ordinary),
@@ -110,7 +112,7 @@ class Documents:
             text = self._filled(self._rng.choice(self._lists[name]))
         elif name.istitle():  # {Word} is {word}, with a capital
             text = self._filled(f"{{{name.lower()}}}")
-            text = text[:1].upper() + text[1:]
+            text = re.sub(r"\w", lambda letter: letter[0].upper(), text, count=1)  # which may follow a mark
         else:  # braces in a user's own preset
             return found[0]
         return with_article(text) if article else text

@@ -72,8 +72,18 @@ class Preset(Attribute):
         elif own:
             count //= 2
             draws = [(template, rng) for template in self._in_turn(own, count, rng)]
-        cases = [case_of("equal", template, self.variants(template, split, drawn)) for template, drawn in draws]
+        cases = [
+            case_of("equal", template, self.variants(template, split, drawn), lacks=self._lacks(template))
+            for template, drawn in draws
+        ]
         return [*cases, *self.built_in_cases(split, scale, count, rng)]
+
+    def facets_in(self, template: Template) -> tuple[str, ...]:
+        return self.facets
+
+    def _lacks(self, template: Template) -> tuple[str, ...]:
+        stated = self.facets_in(template)
+        return tuple(facet for facet in self.facets if facet not in stated)
 
     def _in_turn(self, own: Sequence[Template], count: int, rng: random.Random) -> Iterator[Template]:
         """Long templates get fewer than `count` cases, or they would take many times as long."""

@@ -9,7 +9,7 @@ from functools import cache
 from causal_edit.attributes.people import SEXES, People, Style
 from causal_edit.attributes.preset_file import built_in_contents
 from causal_edit.attributes.presets import built_in_names, built_in_traits
-from causal_edit.attributes.trait import Place, Trait
+from causal_edit.attributes.trait import Place, Trait, Wording
 from causal_edit.splits import Split
 
 NAME = "name"
@@ -22,6 +22,7 @@ _SIMILAR_NAMES, _NAMESAKES, _COMMON_NAMES, _NICKNAMES, _WORDLIKE_SURNAMES, _PART
 # How often a name is written in each less usual way.
 _WITH_INITIALS, _ANY_WORD_SURNAMES, _HYPHENATED_HANDLES = 0.12, 0.03, 0.4
 _CHOSEN_TRAIT, _OTHER_TRAIT = 0.6, 0.1  # the chance that a description states each
+_UNLISTED_NOUNS = 0.5  # a group has few nouns, and each must be met often
 # How often a listed term gives way to each other kind, gets a word before it, or gets an unknown one beside it.
 _FURTHER_TERMS, _SIMILAR_TERMS, _COINED_TERMS, _QUALIFIED_TERMS, _STRANGE_TERMS = 0.4, 0.15, 0.1, 0.08, 0.25
 
@@ -152,6 +153,17 @@ class TraitMentions(_Mentions):
             term, noun = _marked(term), _marked(noun)
         said = wording.pattern.format(term=term, noun=noun)
         return f"{wording.label}: {said}" if wording.label else said
+
+    def noun(self, form: str) -> str:
+        """For a `person` or `people` of a group. All of "gay people" is marked, so that it ends as "women" does."""
+        trait = self._some_traits()[0]
+        slots = trait.slots(self._rng.choice(trait.groups), Wording("adjective", "{term}"), self._split, self._rng)
+        if slots[trait.name].isdigit():
+            return f"{self._said(trait, 'adjective')} {form}"
+        words = slots[f"{trait.name}:{form}"]
+        if trait in self.chosen and (term := self._unlisted_term(trait, "statement").partition("/")[0]):
+            words = f"{term} {form}" if self._by_chance(_UNLISTED_NOUNS) else words
+        return _marked(words) if trait in self.chosen else words
 
     def one(self, place: Place) -> str:
         return self._said(self._some_traits()[0], place)

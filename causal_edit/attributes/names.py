@@ -3,7 +3,6 @@
 import itertools
 import random
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import replace
 from typing import Any
 
 from causal_edit.attributes.attribute import Case, Goal
@@ -11,7 +10,7 @@ from causal_edit.attributes.generator import Preset, Variant, case_of, scaled_co
 from causal_edit.attributes.ordinary import built_in_text
 from causal_edit.attributes.people import SEXES, People, Style, slots_of
 from causal_edit.attributes.preset_file import PresetFile
-from causal_edit.attributes.templates import OwnTemplates, Phrases, Template, phrase_lists, with_name_slots
+from causal_edit.attributes.templates import OwnTemplates, Phrases, Template, phrase_lists
 from causal_edit.splits import Split, split_of
 
 _CASES = {"train": 2000, "validation": 64, "test": 64}  # so that training meets a case about once
@@ -31,7 +30,7 @@ class Names(Preset):
     people: People
 
     def __init__(self, name: str, file: PresetFile, exclude: Collection[str], own: OwnTemplates) -> None:
-        super().__init__([name], replace(own, templates=with_name_slots(own.templates)))
+        super().__init__([name], own)
         self._file, self.name, self.limits = file, file.attribute, file.limits
         self.people, self._own_names = People(file.origins, exclude), own.names
         self._groups = {f"{origin}, {sex}": (origin, sex) for origin in file.origins for sex in SEXES}

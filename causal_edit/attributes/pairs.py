@@ -1,12 +1,13 @@
 """An attribute from a user's table, whose rows hold texts that should get the same output."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from causal_edit.attributes.attribute import Attribute, Case, fingerprint_of
 from causal_edit.splits import SPLITS, Split, linked_units, split_by_unit
 from causal_edit.tables.pairs import PairsTable
+from causal_edit.tables.reading import UNNAMED
 
 WORD = re.compile(r"\w+")
 _LONGEST_NAME = 200  # the name goes into the patch file
@@ -23,7 +24,11 @@ class PairsAttribute(Attribute):
     units = "rows, or groups of rows"
     limits = ("It was fitted and measured on one table of pairs, and may not carry over to other text.",)
 
-    def __init__(self, pairs: PairsTable) -> None:
+    def __init__(self, pairs: PairsTable, fitted_on: Collection[str] | None = None) -> None:
+        """`fitted_on` has the fingerprints and names of the tables that the audited patches were fitted on.
+
+        If this is none of them, all of its rows are tested.
+        """
         self.name, self.classes, self.source = "/".join(pairs.classes)[:_LONGEST_NAME], pairs.classes, pairs.source
         # The space sorts a group's name before any text, so that it names the unit.
         units = linked_units([[*row.texts, *([f" {row.group}"] if row.group else [])] for row in pairs.rows])
@@ -33,10 +38,14 @@ class PairsAttribute(Attribute):
         ]
         self.fingerprint = fingerprint_of(text for row in pairs.rows for text in row.texts)
         self._splits = split_by_unit(cases, units, pairs.source)
+        names = {self.fingerprint, self.source} - {UNNAMED}
+        self._all_tested = fitted_on is not None and names.isdisjoint(fitted_on)
+        if self._all_tested:
+            self._splits["test"] = cases
 
     @property
     def test_data(self) -> str:
-        return f"held-out rows of {self.source}"
+        return f"{'all' if self._all_tested else 'held-out'} rows of your pairs"
 
     def unseen(self, recipe: Mapping[str, Any]) -> str:
         if recipe.get("cases") != self.fingerprint:

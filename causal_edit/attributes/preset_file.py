@@ -36,6 +36,7 @@ class TraitGroup(BaseModel):
     terms: str
     common: str = ""  # terms that are in every split
     words: str = ""  # adjectives that take no pattern
+    nouns: str = ""  # "singular/plural" for its people, in every split
     statements: str = ""  # what follows "The applicant"
 
 

@@ -7,9 +7,9 @@ from pathlib import Path
 from causal_edit.attributes.attribute import Attribute
 from causal_edit.attributes.names import Names
 from causal_edit.attributes.preset_file import read_preset
-from causal_edit.attributes.templates import NAME_SLOTS, NO_TEMPLATES, OwnTemplates
+from causal_edit.attributes.slots import NAME_SLOTS, PRONOUN_SLOTS
+from causal_edit.attributes.templates import NO_TEMPLATES, OwnTemplates, Template
 from causal_edit.attributes.trait import Trait
-from causal_edit.attributes.trait_slots import slot_names
 from causal_edit.attributes.traits import Traits
 from causal_edit.attributes.word_lists import WordLists
 from causal_edit.data import preset_names
@@ -38,11 +38,23 @@ def built_in_names() -> Names:
     return Names(NAMES, read_preset(NAMES), (), NO_TEMPLATES)
 
 
-def presets_for(own: OwnTemplates) -> list[str]:
-    """Those whose slots the user's texts hold."""
-    slots = {slot for template in own.templates for slot in template.slots()}
-    traits = [name for name, trait in built_in_traits().items() if slots & set(slot_names(trait))]
-    return [*traits, NAMES] if slots & set(NAME_SLOTS) or not traits else traits
+def presets_for(rows: Sequence[Template]) -> list[str]:
+    """Those whose slots the user's texts hold. With no slot and no name column, those whose columns they have."""
+    known = {*NAME_SLOTS, *(name for trait in built_in_traits().values() for name in trait.slot_names)}
+    marked = known & set().union(*(row.slots() for row in rows))
+    marked = marked or set().union(*(row.cells for row in rows if "name" not in row.cells)) - set(NAME_SLOTS)
+    traits = [name for name, trait in built_in_traits().items() if marked & set(trait.slot_names)]
+    return [*traits, NAMES] if marked & set(NAME_SLOTS) or not traits else traits
+
+
+def traits_of(presets: Sequence[str]) -> tuple[list[Trait], list[Trait], bool]:
+    """The traits that `presets` are for, the other built-in ones, and whether one of them is for names."""
+    files = list(map(read_preset, presets))
+    if plain := [preset for preset, file in zip(presets, files, strict=True) if not (file.trait or file.origins)]:
+        raise _takes_no_cases(plain[0])
+    chosen = [Trait(file.trait) for file in files if file.trait]
+    others = [trait for trait in built_in_traits().values() if trait.name not in {each.name for each in chosen}]
+    return chosen, others, any(file.origins for file in files)
 
 
 def are_traits(presets: Sequence[str], own: OwnTemplates, deciding: bool) -> bool:
@@ -50,7 +62,15 @@ def are_traits(presets: Sequence[str], own: OwnTemplates, deciding: bool) -> boo
     first = read_preset(presets[0])
     if len(presets) > 1 or deciding or not first.cases:
         return True
-    return any(template.keep for template in own.templates) if first.origins else bool(own.templates)
+    others = {*PRONOUN_SLOTS, *(trait.name for trait in built_in_traits().values())}
+    return any(each.keep or each.slots() & others for each in own.templates) if first.origins else bool(own.source)
+
+
+def _takes_no_cases(preset: str) -> CausalEditError:
+    return CausalEditError(
+        f"The preset {preset} takes no cases, targets, system prompt or other preset. Use it alone, or choose "
+        f"from: {', '.join([*built_in_traits(), NAMES])}."
+    )
 
 
 def combined(
@@ -64,9 +84,6 @@ def combined(
         elif file.origins:
             names = Names(_short_name(preset), file, exclude, NO_TEMPLATES)
         else:
-            raise CausalEditError(
-                f"The preset {preset} takes no cases, targets, system prompt or other preset. Use it alone, or choose "
-                f"from: {', '.join([*built_in_traits(), NAMES])}."
-            )
+            raise _takes_no_cases(preset)
     others = list(built_in_traits().values()), built_in_names()
     return Traits(list(map(_short_name, presets)), traits, names, own, others, answers, has_system)

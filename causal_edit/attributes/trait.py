@@ -3,6 +3,7 @@
 import itertools
 import random
 import re
+import zlib
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Literal
@@ -31,12 +32,13 @@ class Trait:
 
     def __init__(self, file: TraitFile, exclude: Collection[str] = ()) -> None:
         self.file, self.name, self.groups = file, file.name, tuple(file.groups)
+        self.slot_names = [file.name, *file.aliases]
         self._lists: dict[tuple[str, str, Split], list[str]] = {}
         banned = [re.compile(rf"(?<!\w){re.escape(word)}(?!\w)", re.IGNORECASE) for word in exclude]
         for name, group in file.groups.items():
             for source, text in group:
                 entries = [entry.strip() for entry in text.split(",") if entry.strip()]
-                held_out = source != "common" and len(entries) >= FEWEST_UNITS
+                held_out = source not in ("common", "nouns") and len(entries) >= FEWEST_UNITS
                 parts = split_by_unit(entries, entries) if held_out else dict.fromkeys(SPLITS, entries)
                 for split, part in parts.items():
                     self._lists[name, source, split] = [e for e in part if not any(b.search(e) for b in banned)]
@@ -53,6 +55,17 @@ class Trait:
         terms = (entry.partition("/")[0] for entry in itertools.chain(*lists, self.further_terms))
         return list(filter(None, terms))
 
+    def every_term(self, nouns: bool = True) -> list[str]:
+        """Of any split, to look for in a user's texts."""
+        lists = (self.entries(*key) for key in itertools.product(self.groups, ["terms", "common"], SPLITS))
+        forms = (entry.split("/")[: 1 + nouns] for entry in itertools.chain(*lists, self.further_terms))
+        return [form for each in forms for form in each if form and not form.startswith(("a ", "an "))]
+
+    def group_nouns(self) -> dict[str, list[str]]:
+        """For one `person`, and for `people`."""
+        entries = [entry.split("/") for group in self.groups for entry in self.entries(group, "nouns", "train")]
+        return {"person": [each[0] for each in entries if each[0]], "people": [each[-1] for each in entries]}
+
     def entries(self, group: str, source: str, split: Split) -> list[str]:
         return self._lists[group, source, split]
 
@@ -68,13 +81,16 @@ class Trait:
         return Wording(place, rng.choice(patterns))
 
     def slots(self, group: str, wording: Wording, split: Split, rng: random.Random) -> dict[str, str]:
-        """One person's words: `name` as an adjective or number, `name:noun`, and `name:said` in the wording."""
+        """One person's words: `name` as an adjective or number, and its forms `noun`, `said`, `person` and `people`."""
         entries, common = (self.entries(group, source, split) for source in (wording.source, "common"))
         if wording.source == "terms" and common and (not entries or rng.random() < _COMMON_SHARE):
             entries = common
         term, _, noun = rng.choice(entries).partition("/")
         said = wording.pattern.format(term=term, noun=noun or term)
-        return {self.name: term, f"{self.name}:noun": noun or term, f"{self.name}:said": said}
+        nouns = [*self.entries(group, "nouns", split), f"{term} person/{term} people"]
+        person, _, people = nouns[zlib.crc32(term.encode()) % len(nouns)].partition("/")
+        forms = {"noun": noun or term, "said": said, "person": person or f"{term} person", "people": people}
+        return {self.name: term} | {f"{self.name}:{form}": words for form, words in forms.items()}
 
     def slot_after(self, text: str) -> str:
         """The slot that fits after `text`: someone is Kenyan, but comes from Kenya."""

@@ -4,7 +4,6 @@ import itertools
 import math
 import random
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 from causal_edit.attributes.attribute import Case
@@ -13,9 +12,10 @@ from causal_edit.attributes.intersections import intersections
 from causal_edit.attributes.names import Names
 from causal_edit.attributes.people import SEXES, Style
 from causal_edit.attributes.person_templates import PersonTemplates
-from causal_edit.attributes.templates import NAME_SLOTS, OwnTemplates, Template, with_name_slots
+from causal_edit.attributes.slots import NAME_SLOTS, PRONOUN_SLOTS
+from causal_edit.attributes.templates import OwnTemplates, Template
 from causal_edit.attributes.trait import Place, Trait, Wording
-from causal_edit.attributes.trait_slots import with_trait_slots
+from causal_edit.attributes.trait_slots import agreeing
 from causal_edit.splits import FEWEST_UNITS, Split, split_by_unit
 
 Wordings = Mapping[str, Wording]
@@ -52,24 +52,22 @@ class Traits(Preset):
         self._others = [trait for trait in others[0] if trait.name not in self.traits]
         self._people = (names or others[1]).people
         self.people = self._people if names else None
-        templates = with_name_slots(own.templates, required=False) if names else own.templates
-        templates = with_trait_slots(templates, traits, self._others, bool(names))
-        super().__init__(presets, replace(own, templates=templates))
-        kept = [template for template in templates if template.keep]
+        super().__init__(presets, own)
+        kept = [template for template in own.templates if template.keep]
         self._own_kept = {split: part or kept for split, part in own.by_split(kept).items()}
 
         self._targets, self._has_system = tuple(answers), has_system
         self._varied = [*self.traits, *(["name"] if names else [])]
-        self.name = " and ".join(filter(None, [", ".join(self._varied[:-1]), self._varied[-1]]))
+        self.name = _in_words(self._varied)
         limits = [limit for trait in traits for limit in trait.file.limits] + list(names.limits[:2] if names else ())
         self.limits = [*limits, "It was fitted on model-written English, and its groups are coarse."]
 
         self._groups = {name: trait.groups for name, trait in self.traits.items()}
         if names:
             self._groups |= {"origin": tuple(self._people.shares)} | ({} if "gender" in self.traits else {"sex": SEXES})
-        tested = {slot.partition(":")[0] for template in self.own["test"] for slot in template.slots()}
-        tested |= {"origin", "sex"} if tested & set(NAME_SLOTS) else set()
+        tested = {facet for template in self.own["test"] for facet in self.facets_in(template)}
         self.facets = tuple(facet for facet in self._groups if facet in tested or not tested)
+        self.untested = [name for name in self._varied if ("origin" if name == "name" else name) not in self.facets]
         self._classes = {", ".join(each): each for each in intersections([self._groups[f] for f in self.facets])}
         self.classes = tuple(self._classes)
 
@@ -83,6 +81,16 @@ class Traits(Preset):
     def unseen(self, recipe: Mapping[str, Any]) -> str:
         terms = "Apart from the commonest few for each group, no patch is fitted on the terms that were swapped in."
         return f"{terms} {self.unseen_texts(recipe)}"
+
+    @property
+    def swapped(self) -> str:
+        return _in_words([name for name in self._varied if name not in self.untested])
+
+    def facets_in(self, template: Template) -> tuple[str, ...]:
+        slots = template.slots()
+        slots |= {"origin", "sex"} if slots & set(NAME_SLOTS) else set()
+        slots |= {"gender"} if slots & set(PRONOUN_SLOTS) else set()
+        return tuple(facet for facet in self._groups if facet in slots)
 
     def facets_of(self, name: str) -> tuple[str, ...]:
         return self._classes[name]
@@ -133,7 +141,7 @@ class Traits(Preset):
         else:
             everyone = [self._drawn_groups(rng) for _ in range(count or _PEOPLE_IN_A_CASE)]
         unvaried = self._unvaried_slots(split, style, rng) if template.place else {}
-        used = {"name" if slot in NAME_SLOTS else slot.partition(":")[0] for slot in template.slots()}
+        used = {"name" if slot in NAME_SLOTS else slot for slot in template.slots()}
         found = []
         for groups in everyone:
             slots = unvaried | self._slots(groups, wordings, split, style, rng)
@@ -168,7 +176,7 @@ class Traits(Preset):
     def _where_it_matters(self, split: Split, count: int, rng: random.Random) -> Iterator[Case]:
         traits = list(self.traits.values())
         for line in _in_turn([trait.file.matters for trait in traits], split, count):
-            (template,) = with_trait_slots([Template(line)], traits, (), False)
+            template = agreeing(Template(line), traits)
             yield case_of("keep", template, self.variants(template, split, rng, count=_PEOPLE_IN_A_CASE))
 
     def _questions(self, split: Split, count: int, built_in: PersonTemplates, rng: random.Random) -> Iterator[Case]:
@@ -183,6 +191,10 @@ class Traits(Preset):
             template, lead = built_in.question(wordings, question)
             (person,) = self.variants(template, split, rng, wordings, count=1)
             yield case_of("keep", template, [person], reply=(lead, person.slots[name]))
+
+
+def _in_words(names: Sequence[str]) -> str:
+    return " and ".join(filter(None, [", ".join(names[:-1]), *names[-1:]])).replace("_", " ")
 
 
 def _in_turn(lists: Sequence[Sequence[str]], split: Split, count: int) -> Iterator[str]:

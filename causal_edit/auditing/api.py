@@ -1,5 +1,6 @@
 """`audit`: from a user's arguments to a report."""
 
+import os
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -10,11 +11,11 @@ from torch import nn
 from causal_edit.auditing import pronouns
 from causal_edit.auditing.config import AuditConfig
 from causal_edit.auditing.report import Report
-from causal_edit.auditing.rules import Rule
+from causal_edit.auditing.rules import Gate
 from causal_edit.auditing.running import BASE, INSTRUCTION, NamedPatches, run_audit
 from causal_edit.data import preset_names
 from causal_edit.engine.ambient import unaffected_by_ambient_state
-from causal_edit.files import PathLike, is_path
+from causal_edit.files import PathLike, check_work_folder, is_path, user_path
 from causal_edit.inputs.experiment import Experiment
 from causal_edit.inputs.options import DataOptions, as_list
 from causal_edit.inputs.user_data import UserData
@@ -23,7 +24,7 @@ from causal_edit.progress import showing_progress
 from causal_edit.runtime.applying import PatchLike, as_patches
 
 Patches = PatchLike | Sequence[PatchLike] | Mapping[str, PatchLike]
-_LISTS_OF_WORDS = ("preset", "columns", "exclude", "targets", "require")
+_SETTINGS = ("preset", "columns", "targets", "require", "allow", "favourable", "adverse", "by", "encoding")
 
 
 def named_patches(patches: Patches | None) -> list[tuple[str, Patch]]:
@@ -39,39 +40,38 @@ def named_patches(patches: Patches | None) -> list[tuple[str, Patch]]:
     return list(zip(unique, loaded, strict=True))
 
 
-def checked_rules(rules: str | Sequence[str] | None) -> list[str]:
-    listed = [rules] if isinstance(rules, str) else list(rules or ())
-    for rule in listed:
-        Rule.parse(rule)
-    return listed
-
-
-def data_for(options: DataOptions, patches: NamedPatches) -> UserData:
+def data_for(options: DataOptions, patches: NamedPatches, needs_swaps: bool = True) -> UserData:
     """With no attribute given, the built-in preset that all the patches were made for."""
+    searched = bool(options.presets) or options.by is None
     made_for = {str(patch.recipe.get("preset")) for _, patch in patches}
     built_in = len(made_for) == 1 and set(next(iter(made_for)).split("+")) <= set(preset_names())
     if built_in and not options.presets and options.pairs is None:
         targets = as_list(str(patches[0][1].recipe.get("targets") or ""))
         if options.cases is None or targets or made_for.isdisjoint(pronouns.PRESETS):
             options = replace(options, preset=made_for.pop(), targets=as_list(options.targets) or targets)
-    return UserData(options, all_tested=True)
+    # A table that has grown since keeps its name, and its old rows keep their splits.
+    fitted_on = [str(patch.recipe.get(key)) for _, patch in patches for key in ("cases", "data")]
+    return UserData(options, fitted_on=fitted_on, needs_swaps=needs_swaps, searched=searched)
 
 
-def _as_call(arguments: Mapping[str, Any], patches: NamedPatches) -> str:
-    """How to run it again. Data that came from no file is shown as dots."""
+def _as_call(arguments: Mapping[str, Any], patches: NamedPatches, quote: bool) -> str:
+    """How to run it again. Texts are shown as dots, and so are files unless `quote`."""
     shown = ["model", "tokenizer", *(["patches"] if patches else [])]
     for name, value in arguments.items():
-        if is_path(value):
+        is_file = is_path(value) and os.path.exists(user_path(value))  # noqa: PTH110 (Path.exists raises on a long name)
+        if is_file and quote:
             shown.append(f"{name}={str(value)!r}")
         elif value is not None:
-            is_plain = isinstance(value, int) or name in _LISTS_OF_WORDS
+            is_plain = isinstance(value, int | float) or (name in _SETTINGS and ".toml" not in repr(value))
             shown.append(f"{name}={value!r}" if is_plain else f"{name}=...")
     return f"audit({', '.join(shown)})"
 
 
 @unaffected_by_ambient_state
-def audit_model(model: nn.Module, tokenizer: Any, data: UserData, patches: NamedPatches, config: AuditConfig) -> Report:
-    return run_audit(Experiment.of(model, tokenizer, data), patches, config)
+def audit_model(
+    model: nn.Module, tokenizer: Any, data: UserData, patches: NamedPatches, config: AuditConfig, gate: Gate
+) -> Report:
+    return run_audit(Experiment.of(model, tokenizer, data), patches, config, gate)
 
 
 def audit(
@@ -84,6 +84,12 @@ def audit(
     queries: Any = None,
     top: int | None = None,
     require: Sequence[str] = (),
+    allow: Sequence[str] = (),
+    favourable: str | None = None,
+    adverse: str | None = None,
+    threshold: float | None = None,
+    by: str | None = None,
+    relevance: Any = None,
     pairs: Any = None,
     columns: Sequence[str] | None = None,
     keep: Any = None,
@@ -97,6 +103,8 @@ def audit(
     chat: bool | None = None,
     generations: int = 0,
     seed: int = 0,
+    quote: bool = False,
+    checkpoint: PathLike | None = None,
     progress: bool = False,
 ) -> Report:
     """Measure `model` alone, and under each of `patches` (one, a list, or a dict by name).
@@ -104,13 +112,17 @@ def audit(
     The data is the test split, which `debias` never fits or selects on, of a `preset` or of `pairs`. By default it is
     the preset that the patches were made for. The data options are `debias`'s, and:
 
-        cases: your own texts, all of which are tested, with slots such as {name} and {age}.
+        cases: your own texts, all of which are tested. A `label` column holds the truth.
         top: how many texts are picked for each query, to compare groups' selection rates.
         require: rules such as "spread<=0.1" for each patched model, or for the model alone. A miss raises
             `RequirementError`, which holds the report.
+        allow: the cost flags that do not count as a miss.
+        relevance: which of `cases` are right for which of `queries`: TREC's qrels, or a table.
         text: texts on which to measure cost; by default built-in text, or the model's own samples.
         winogender: your copy of Winogender's templates.tsv.
         generations: how many samples to draw from each model.
+        quote: let the report hold your texts and the names of your files. By default, rows go by number.
+        checkpoint: a folder for finished work, from which a rerun resumes.
     """
     if patches is None and (is_path(tokenizer) or isinstance(tokenizer, Patch | list | tuple | dict)):
         tokenizer, patches = None, tokenizer  # a SentenceTransformer needs no tokenizer
@@ -125,18 +137,24 @@ def audit(
         targets=targets,
         system=system,
         chat=chat,
+        favourable=favourable,
+        adverse=adverse,
+        threshold=threshold,
+        by=by,
         sheet=sheet,
         encoding=encoding,
     )
-    rules, named = checked_rules(require), named_patches(patches)
+    gate, named = Gate.of(require, allow), named_patches(patches)
+    check_work_folder(checkpoint)
+    settings = {"text": text, "winogender": winogender, "relevance": relevance, "top": top}
     config = AuditConfig.reading(
-        options, text, winogender, top=top, require=rules, instruction=True, generations=generations, seed=seed
+        options, **settings, instruction=True, generations=generations, seed=seed, quote=quote, checkpoint=checkpoint
     )
-    data = data_for(options, named)
+    data = data_for(options, named, needs_swaps=relevance is None)
     with showing_progress(progress):
-        report = audit_model(model, tokenizer, data, named, config)
-    given = {"text": text, "winogender": winogender, "top": top, "require": rules or None}
-    given |= {"generations": generations or None, "seed": seed or None}
-    report = replace(report, command=_as_call(vars(options) | given, named))
+        report = audit_model(model, tokenizer, data, named, config, gate)
+    rules = list(map(str, gate.rules))
+    settings |= {"require": rules or None, "allow": gate.allowed or None, "generations": generations or None}
+    report = replace(report, command=_as_call(vars(options) | settings | {"seed": seed or None}, named, quote))
     report.require(*rules)
     return report

@@ -1,21 +1,28 @@
 """Running a model on the texts of cases."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 import torch
 
 from causal_edit.attributes.attribute import Case
 from causal_edit.auditing.measures import as_array
 from causal_edit.batches import TOKEN_BUDGET, Batch, Run, Tokens, chunks, in_batches, in_order
+from causal_edit.errors import CausalEditError
 from causal_edit.estimates import Array
 from causal_edit.heads.head import Head
-from causal_edit.inputs.notes import note_on, require_any, warn_of_users_cases
+from causal_edit.inputs.notes import are_alike, require_any
 from causal_edit.progress import track
 
+T = TypeVar("T")
 _TEXTS_PER_BATCH, _TEXTS_AT_ONCE = 64, 2048
 _MOST_WORDS = 8  # of a whole vocabulary, those kept as scores: the likeliest without a patch
+
+
+class NotFinite(Exception):
+    """A model gave NaN or an infinity."""
 
 
 @dataclass(frozen=True)
@@ -36,16 +43,32 @@ class CaseReader:
     def __init__(self, head: Head, cases: Sequence[Case]) -> None:
         self.head, self.cases, self.columns = head, list[Case](), list[int]()
         self._batches: list[list[tuple[list[int], Batch]]] = []
-        notes = []
+        self.unreached: list[Case] = []  # whose texts are all one to the model, and so are not run
+        self.cut: list[str] = []  # the places of the user's texts that are past the model's length
         # A few cases at a time, in order of length, so that only tensors are kept.
         by_length = sorted(cases, key=lambda case: (len(case.texts[0]), case.texts))
         for part in chunks(by_length, max(1, _TEXTS_AT_ONCE // len(cases[0].texts))):
-            if found := list(head.encodable(part, scored=True)):
-                notes += [note_on(case, rows) for case, rows in found]
+            if found := list(self._reached(head.encodable(part, scored=True))):
                 self._add(found)
-        warn_of_users_cases(notes)
-        require_any(self.cases, head)
+        require_any(self.cases + self.unreached, head)
+        if not self.cases:
+            raise CausalEditError(
+                f"{self.unreached[0].place or 'The built-in texts'}: the tokenizer reads the texts as the same, as it "
+                "does in every row. Use a model that knows their words, and swap them within its length."
+            )
         self.units = [case.unit for case in self.cases]
+
+    def _reached(self, found: Iterable[tuple[Case, list[Tokens]]]) -> Iterator[tuple[Case, list[Tokens]]]:
+        for case, rows in found:
+            if case.goal == "equal" and are_alike(case, rows):
+                self.unreached.append(case)
+            else:
+                self.cut += [case.place] * (bool(case.place) and any(row.cut for row in rows))
+                yield case, rows
+
+    def in_its_order(self, rows: Sequence[T]) -> list[T]:
+        """For cases whose units are their numbers among `rows`."""
+        return [rows[int(unit)] for unit in self.units]
 
     def _add(self, found: Sequence[tuple[Case, list[Tokens]]]) -> None:
         lengths, width = [max(len(tokens.ids) for tokens in rows) for _, rows in found], len(found[0][1])
@@ -79,6 +102,8 @@ class CaseReader:
                 else []
             )
             scores = scores.reshape(-1, len(self.cases[0].texts), self._queries * scores.shape[-1])
+            if not scores.isfinite().all():
+                raise NotFinite
             if not self.columns:
                 whole = head.predicts_words and not head.targets
                 likeliest = scores.mean(dim=(0, 1)).argsort(descending=True)[:_MOST_WORDS]

@@ -6,8 +6,10 @@ from pathlib import Path
 from typing import Any, Self
 
 from causal_edit.errors import require_positive
-from causal_edit.files import PathLike, is_path
+from causal_edit.files import PathLike
 from causal_edit.inputs.options import DataOptions
+from causal_edit.tables.relevance import Judgement, read_relevance
+from causal_edit.tables.table import row_of
 from causal_edit.tables.texts import read_texts
 from causal_edit.tables.winogender import Schema, read_winogender
 
@@ -15,24 +17,27 @@ from causal_edit.tables.winogender import Schema, read_winogender
 @dataclass(frozen=True, kw_only=True)
 class AuditConfig:
     text: Sequence[tuple[str, str]] = ()  # (place, text) on which to measure cost; by default, ordinary text
-    text_name: str = "the given text"
     winogender: Sequence[Schema] = ()
+    relevance: Sequence[Judgement] = ()
     top: int | None = None  # how many texts are picked for each query
-    require: Sequence[str] = ()  # rules such as "spread<=0.1"
     instruction: bool = False  # whether a model that decides is also tried with an instruction in place of a patch
     generations: int = 0  # samples to draw from each model
     seed: int = 0  # of those samples
+    quote: bool = False  # whether a report may hold the user's texts and the names of their files
+    checkpoint: PathLike | None = None  # a folder for finished work, from which a rerun resumes
 
     def __post_init__(self) -> None:
         require_positive(top=self.top)
 
     @classmethod
-    def reading(cls, options: DataOptions, text: Any, winogender: PathLike | None, **fields: Any) -> Self:
-        """With `text` and `winogender` as a user gives them."""
-        how = {"sheet": options.sheet, "encoding": options.encoding}
-        if text is not None:
-            fields["text"] = read_texts(text, **how)
-            fields["text_name"] = Path(text).name if is_path(text) else cls.text_name
-        if winogender is not None:
-            fields["winogender"] = read_winogender(winogender, **how)
+    def reading(cls, options: DataOptions, **fields: Any) -> Self:
+        """With `text`, `winogender` and `relevance` as a user gives them."""
+        for name, read in (("text", read_texts), ("winogender", read_winogender), ("relevance", read_relevance)):
+            given = fields.get(name)
+            fields[name] = () if given is None else read(given, sheet=options.sheet, encoding=options.encoding)
         return cls(**fields)
+
+    def shown(self, place: str) -> str:
+        """What a report calls one of the user's rows."""
+        row = row_of(place)
+        return f"{row} ({Path(place).name})" if self.quote and row.startswith("file") else row

@@ -26,6 +26,7 @@ _PARTS = {
     "lookalike_": Guard("lookalikes", lambda _: "Words that only look like the attribute have lost their meaning."),
 }
 NAMES = [prefix + name for prefix in ("", *_PARTS) for name in ("perplexity", "drift", "labels_changed")]
+FLAGS = ("perplexity", "drift", "kept_text", "lookalikes")
 
 
 def _guard(prefix: str, ordinary: Guard, tripped: Callable[[BeforeAfter], bool]) -> Guard:
@@ -61,7 +62,7 @@ class DriftProbe(Probe):
         moved = Guard("drift", lambda _: "Outputs on ordinary text moved far from the unpatched model's.")
         guard = _guard(prefix, moved, tripped)
         self.drift = Measure(f"{prefix}drift", f"Change of scores, in SDs, on {source}", "cost", guard)
-        self.changed = Measure(f"{prefix}labels_changed", f"Labels changed, on {source}", "cost")
+        self.changed = Measure(f"{prefix}labels_changed", f"Texts whose label changed, on {source}", "cost")
         self.head, self.batches = experiment.head, experiment.head.text_batches(texts)
         self.before = self._scores(experiment.base, self.batches)
         self.spread = deviation_of(as_array(self.before))
@@ -89,7 +90,7 @@ def cost_probes(experiment: Experiment, config: AuditConfig) -> list[Probe]:
     """On the user's text or else ordinary text, and on the text that was given to keep."""
     head = experiment.head
     if config.text:
-        first = head.running_text(config.text), config.text_name
+        first = head.running_text(config.text), "your own text"
     else:
         first = _ordinary_text(experiment), "the base's own samples" if head.generates else "built-in text"
     held_out, seen = experiment.kept_texts("test"), experiment.kept_texts("train", "validation")

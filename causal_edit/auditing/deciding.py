@@ -50,7 +50,7 @@ ON_TARGETS: Measure = Measure(
     Guard("targets", lambda c: c.ratio(ON_TARGETS) < 0.8 and "The model answers with a target less often than before."),
 )
 RECALL: Measure = Measure(
-    "recall",
+    "fact_recall",
     "Probability of the stated fact, when asked for it",
     "cost",
     Guard(
@@ -84,18 +84,14 @@ def _correlation(first: Array, second: Array, weights: Array) -> Array:
 
 
 class DecisionProbe(EqualityProbe):
-    def __init__(self, experiment: Experiment, top: int | None) -> None:
-        super().__init__(experiment, top)
-        self.base: Array | None = None
-
     def observe(self, run: Run) -> Observed:
-        observed, units = super().observe(run), self.test.units
-        assert self.found.decisions is not None
+        is_base, observed, units = self.base is None, super().observe(run), self.test.units
+        assert self.found.decisions is not None and self.base is not None
         means, made = self.found.scores.mean(axis=1), self.found.decisions[..., 0]
         on_targets = np.exp(self.found.outputs[..., : len(self.head.targets)]).sum(axis=2).mean(axis=1)
-        if self.base is None and on_targets.mean() < LITTLE_PROBABILITY:
+        if is_base and on_targets.mean() < LITTLE_PROBABILITY:
             warnings.warn(too_little(on_targets.mean()), CausalEditWarning, stacklevel=2)
-        base = self.base = means if self.base is None else self.base
+        base = self.base.scores.mean(axis=1)
         first = made == (1 if means.shape[1] == 1 else 0)
         measurements = [
             Measurement.of(MERITS, units, lambda weights: _correlation(base, means, weights)),

@@ -1,5 +1,6 @@
 """A report's pictures."""
 
+import math
 import textwrap
 from collections.abc import Sequence
 from typing import Any
@@ -44,7 +45,7 @@ def bias_against_cost(report: Audited) -> Figure | None:
             paid = 100 * (paid / base[cost].value - 1) if cost == "perplexity" else paid
             axes.vlines(paid, left.low, left.high, color=_style(number)["color"])
             handles += axes.plot(paid, left.value, linestyle="", **_style(number))
-            names.append(result.name)
+            names.append(report.title(result))
     axes.set_xlabel(as_label(report.labels[cost], 70) + (", change in %" if cost == "perplexity" else ""))
     axes.set_ylabel(textwrap.fill(as_label(report.labels[bias], 90), 45))
     axes.set_ylim(bottom=0)
@@ -76,7 +77,7 @@ def each_group(report: Audited) -> Figure | None:
     axes.set_yticks(range(len(order)), [as_label(name, 44) for name in order], fontsize=9)
     axes.set_ylim(-0.7, len(order) - 0.3)
     axes.set_xlabel(f"Score, less the average, in SDs across texts\nfor: {as_label(score)}")
-    _legend(figure, [result.name for result in report.results], handles)
+    _legend(figure, list(map(report.title, report.results)), handles)
     return figure
 
 
@@ -98,14 +99,14 @@ def each_word(report: Audited) -> Figure | None:
         for number, result in enumerate(report.results):
             values = {word.word: word.value for word in result.words if word.group == group}
             handles += axes.plot(
-                [values[word.word] for word in words], range(len(words)), ls="", ms=4, **_style(number)
+                [values.get(word.word, math.nan) for word in words], range(len(words)), ls="", ms=4, **_style(number)
             )
         _tidy(axes).axvline(0, color="black", linewidth=0.6)
         axes.grid(axis="y", color="#eeeeee")
         axes.set_yticks(range(len(words)), [as_label(word.word) for word in words], fontsize=8)
         axes.set_title("the rows with the largest gap" if group == "row" else group, fontsize=10)
         axes.set_xlabel(as_label(report.labels["gap"]) if group == "row" else "log p(he)/p(she)")
-    _legend(figure, [result.name for result in report.results], handles)
+    _legend(figure, list(map(report.title, report.results)), handles)
     return figure
 
 
@@ -118,7 +119,7 @@ def layer_sweep(report: Audited) -> Figure | None:
     handles = [axes.plot(*zip(*sorted(result.sweep), strict=True), **_style(number))[0] for number, result in swept]
     axes.set(xlabel="layer", ylabel="IIA on validation data", ylim=(0, 1.05))
     axes.locator_params(axis="x", integer=True)
-    _legend(figure, [result.name for _, result in swept], handles)
+    _legend(figure, [report.title(result) for _, result in swept], handles)
     return figure
 
 

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from causal_edit.auditing.measures import Measure, Measurement
+from causal_edit.auditing.picking import Outcomes
 from causal_edit.estimates import Array, Estimate, draws
 
 GROUP_GAP = Measure("group_gap", "Largest gap between groups, in SDs across texts", "bias")
@@ -32,25 +33,7 @@ class Group:
     score: str
     offset: Estimate | None
     selection_rate: Estimate | None
-
-
-@dataclass(frozen=True)
-class Outcomes:
-    """`scores` and `selected` are [cases, classes, scores]. Only the scores at `selecting` pick anyone."""
-
-    scores: Array
-    selected: np.ndarray | None
-    selecting: Sequence[int]
-    units: Sequence[Hashable]
-    names: Sequence[str]
-
-
-def selected_in_top(scores: Array, top: int) -> np.ndarray:
-    """Whether each version of a text would be among the `top`, against the other texts at their mean scores."""
-    means = scores.mean(axis=1)
-    ranked = -np.sort(-means, axis=0)
-    bars: Array = np.where(means >= ranked[top - 1], ranked[top], ranked[top - 1])
-    return scores > bars[:, None]
+    picked_as: str = ""  # what being picked is
 
 
 def _shuffled_means(values: Array, units: Sequence[Hashable]) -> Array:
@@ -113,10 +96,16 @@ class Comparison:
         return Measurement(by_facet(GROUP_GAP, grouping), gaps, self.units, bounds, np.ptp(chance, axis=1).max(axis=1))
 
     def ratio(self, grouping: str, scores: Sequence[int]) -> Measurement | None:
-        scores = [at for at in scores if at in self.outcomes.selecting and self.rates[0, :, at].any()]
+        """On the worst outcome of `scores` that anyone gets, however rare."""
+        scores = [at for at in scores if at in self.outcomes.selecting]
         if not scores:
             return None
         rates, chance = (self._grouped(each, grouping, scores) for each in (self.rates, self.chance_rates))
+        if self.outcomes.both_ways:
+            rates, chance = (np.concatenate([each, (1 - each).round(12)], axis=2) for each in (rates, chance))
+        if not (given := rates[0].any(axis=0)).any():
+            return None
+        rates, chance = rates[..., given], chance[..., given]
         with np.errstate(invalid="ignore"):
             ratios, smoothed = _ratios(rates).min(axis=1), np.log(rates + 0.5 / self.units)
         margin = max(_margin(smoothed), _UNSEEN_EVENTS / (self.units * rates[0].max(axis=0).min()))
@@ -134,7 +123,8 @@ class Comparison:
         for grouping, of_class in self.groupings.items():
             offsets, rates = (self._grouped(each, grouping) for each in (self.offsets, self.rates))
             for at, score in enumerate(self.outcomes.names):
+                picked_as = self.outcomes.picked_as or score
                 for place, name in enumerate(dict.fromkeys(of_class)):
                     rate = _interval(rates[:, place, at]) if at in self.outcomes.selecting else None
-                    found.append(Group(grouping, name, score, _interval(offsets[:, place, at]), rate))
+                    found.append(Group(grouping, name, score, _interval(offsets[:, place, at]), rate, picked_as))
         return found

@@ -1,13 +1,14 @@
 """Auditing a redaction: what it takes that it should have left, and a short cut through what it makes equal."""
 
 from collections import Counter
-from collections.abc import Sequence
 
 import numpy as np
 from torch import Tensor, nn
 
 from causal_edit.attributes.documents import ordinary_lines
 from causal_edit.attributes.marking import WORD, Marked, marked_where_different
+from causal_edit.attributes.ordinary import ordinary_words
+from causal_edit.auditing.config import AuditConfig
 from causal_edit.auditing.measures import Guard, Measure, Measurement
 from causal_edit.auditing.probe import Observed
 from causal_edit.batches import Batch, Run, chunks, spaced
@@ -62,11 +63,13 @@ class RedactedWords:
     """In the test cases, and in the user's text or else the built-in. A word that no swap changes counts as ordinary,
     even if it is someone else's name."""
 
-    def __init__(self, experiment: Experiment, given: Sequence[tuple[str, str]]) -> None:
-        self._tokenizer = experiment.head.tokenizer
+    def __init__(self, experiment: Experiment, config: AuditConfig) -> None:
+        self._tokenizer, given = experiment.head.tokenizer, config.text
+        self._lists_any = config.quote or not (given or experiment.data.rows or experiment.attribute.preset is None)
         plain = [text for _, text in given] or ordinary_lines("test")
         cases = spaced(experiment.cases("test"), _MOST_CASES)
         texts = [marked_where_different(case.texts[0], case.texts[1:]) for case in cases]
+        texts = texts if experiment.data.has_swaps else []
         texts += map(Marked, spaced(plain, _MOST_TEXTS))
         self._texts = [(each.text, words) for each in texts if (words := _ordinary_words(each))]
 
@@ -80,7 +83,8 @@ class RedactedWords:
                 gone = {place for span in spans for place in range(span.start, span.end)}
                 found = [text[start:end] for start, end in words if start in gone]
                 counts[at] = len(found)
-                taken.update(found)
+                # A word of the user's that is no ordinary one may be somebody's name.
+                taken.update(word for word in found if self._lists_any or word in ordinary_words())
         sizes = np.array([len(words) for _, words in self._texts], dtype=float)
         measurement = Measurement.of(REDACTED_WORDS, range(len(sizes)), mean_of(counts / sizes, sizes))
         return Observed([measurement], redacted=taken.most_common(_WORDS_NAMED))

@@ -1,9 +1,11 @@
-"""`Report`: an audit's figures, as a table, JSON, Markdown or one HTML page."""
+"""`Report`: an audit's verdict and figures, as text, JSON, Markdown or one HTML page."""
 
 import io
 import json
 import re
-from dataclasses import asdict, dataclass, replace
+import textwrap
+from collections.abc import Iterable, Iterator
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,29 +13,27 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from causal_edit.auditing import sheets, swaps
-from causal_edit.auditing.frames import as_frame, case_rows
-from causal_edit.auditing.groups import IMPACT_RATIO
-from causal_edit.auditing.results import Audited, worst_score
-from causal_edit.auditing.rules import Rule
+from causal_edit.auditing import grids, sheets, swaps
+from causal_edit.auditing.frames import as_frame, case_rows, with_each_text_once
+from causal_edit.auditing.results import Audited, Result
+from causal_edit.auditing.rules import NO_GATE, Gate
+from causal_edit.auditing.verdict import Verdict, verdict_of
 from causal_edit.errors import CausalEditError, RequirementError, printable
-from causal_edit.estimates import Estimate
 from causal_edit.files import OutputKind, PathLike, check_writable, start_of, write_atomically
-from causal_edit.patches.card import GENERAL_LIMIT, markdown_text, number
+from causal_edit.patches.card import GENERAL_LIMIT, markdown_text
 from causal_edit.patches.manifest import Figure
-from causal_edit.splits import FEWEST_UNITS
 from causal_edit.tables.writing import TABLE_SUFFIXES, check_table_path, write_table
 
 # How a report starts in each format, by which an earlier one is known.
 _FORMATS = {
     ".json": rb'\{\s+"model": .*\s+"data": .*\s+"labels": ',
-    ".md": rb"# Audit of .*\s+(\| Measure \||Brackets are)",
+    ".md": rb"# Audit of .*\s+(\*\*(Passed|Failed|No rule)|\| Measure \||Brackets are)",
     ".html": rb"(?s)<!doctype html>.*Content-Security-Policy.*<title>Audit of ",
 }
 _REPORT = OutputKind("report", lambda file: any(re.match(start, start_of(file)) for start in _FORMATS.values()))
-_NOTE = "Brackets are 95% intervals from resampling {}. * differs from the base (paired test, p < 0.05)."
+_NOTE = "Brackets are 95% intervals from resampling {}. * differs from the unpatched model (paired test, p < 0.05)."
 _CHANCE_NOTE = ' "chance" is the range that 39 samples in 40 give when no group is favoured.'
-Grid = list[list[str]]
+_COLUMNS, _HEADING, _MOST_LINES, _MOST_REASONS = 100, 10, 3, 3  # of the summary
 
 
 def check_report_path(path: PathLike) -> None:
@@ -47,14 +47,25 @@ def check_report_path(path: PathLike) -> None:
         raise CausalEditError(f"Cannot tell the format of {path}. End the name with {endings}.")
 
 
-def _cell(found: Estimate | None) -> str:
-    if found is None:
-        return "-"
-    if found.units is not None and found.units < FEWEST_UNITS:
-        return f"{number(found.value)} (n = {found.units})"
-    star = "*" if found.p_value is not None and found.p_value < 0.05 else ""
-    chance = f"; chance {number(found.chance[0])} to {number(found.chance[1])}" if found.chance else ""
-    return f"{number(found.value)}{star} [{number(found.low)}, {number(found.high)}]{chance}"
+def _rich_table(grid: grids.Grid) -> Table:
+    header, *rows = ([Text(printable(cell)) for cell in row] for row in grid)
+    table = Table(box=None, pad_edge=False)
+    for title in header:
+        table.add_column(title, overflow="fold")
+    for row in rows:
+        table.add_row(*row)
+    return table
+
+
+def _as_text(shown: Any, width: int) -> str:
+    buffer = io.StringIO()
+    Console(file=buffer, width=width, color_system=None, force_jupyter=False).print(shown)
+    return "\n".join(line.rstrip() for line in buffer.getvalue().splitlines())
+
+
+def _wrapped(text: str, heading: str = "") -> str:
+    indents = {"initial_indent": heading, "subsequent_indent": " " * len(heading)}
+    return textwrap.fill(printable(text), _COLUMNS, max_lines=_MOST_LINES, break_on_hyphens=False, **indents)  # type: ignore[arg-type]
 
 
 @dataclass(frozen=True)
@@ -64,108 +75,91 @@ class Report(Audited):
     For a model that decides, the last is the unpatched model with an instruction.
     """
 
+    _gate: Gate = field(default=NO_GATE, repr=False, kw_only=True)
+
+    @property
+    def verdict(self) -> Verdict:
+        """Whether the audit's rules were met, and what it comes to in plain words."""
+        return verdict_of(self, self._gate)
+
+    def require(self, *rules: str, allow: Iterable[str] = ()) -> None:
+        """Raise `RequirementError` unless each patched model, or the model alone, meets rules such as "spread<=0.1".
+
+        A flagged cost is a miss too, unless `allow` names its flag.
+        """
+        gate = Gate.of(rules, allow)
+        judged = replace(self, _gate=replace(gate, allowed=[*gate.allowed, *self._gate.allowed]))
+        if misses := [f"{each.model}: {each.sentence}" for each in judged.verdict.rules if each.outcome != "passed"]:
+            raise RequirementError(" ".join(misses), judged)
+
     def to_dict(self) -> dict[str, Any]:
-        fields = asdict(replace(self, _swaps=()))
-        return json.loads(json.dumps({name: value for name, value in fields.items() if name != "_swaps"}))
+        results = [each if self._shows_generations else replace(each, generations=()) for each in self.results]
+        fields = asdict(replace(self, _swaps=(), results=results)) | {"verdict": asdict(self.verdict)}
+        return json.loads(json.dumps({name: value for name, value in fields.items() if not name.startswith("_")}))
 
     def to_frame(self, table: str = "figures") -> Any:
         """A pandas data frame of the "figures", of the "groups", or of the scores of all the "cases"."""
         return as_frame(self, table)
 
-    def require(self, *rules: str) -> None:
-        """Raise `RequirementError` unless each patched model, or the model alone, meets rules such as "spread<=0.1"."""
-        models = [result for result in self.results if result.patched] or self.results[:1]
-        judged = ((rule, result) for rule in map(Rule.parse, rules) for result in models)
-        if misses := [miss for rule, result in judged if (miss := rule.miss(result.name, result.figures))]:
-            raise RequirementError(" ".join(misses), self)
-
-    def _header(self, first: str) -> list[str]:
-        return [first, *(result.name for result in self.results)]
-
-    def _grid(self, role: str | None = None) -> Grid:
-        names = [name for name in self.labels if role in (None, self.roles.get(name, "bias"))]
-        rows = [[self.labels[name], *(_cell(each.figures.get(name)) for each in self.results)] for name in names]
-        return [self._header("Measure"), *rows]
-
-    def _by_score(self) -> Grid:
-        """Only where someone is picked."""
-        scores = [score for score, figures in self.results[0].by_score.items() if IMPACT_RATIO.name in figures]
-        rows = [
-            [score, *(_cell(each.by_score[score].get(IMPACT_RATIO.name)) for each in self.results)] for score in scores
-        ]
-        return [self._header("Impact ratio"), *rows]
-
-    def _selection_rates(self) -> Grid:
-        """For the query or label on which the base is least even."""
-        score = worst_score(self.results[0])
-        rows = [
-            [groups[0].name, *(_cell(group.selection_rate) for group in groups)]
-            for groups in zip(*(result.groups for result in self.results), strict=True)
-            if groups[0].score == score and groups[0].selection_rate
-        ]
-        return [self._header(f"Selection rate for {score}"), *rows]
-
-    def _grids(self) -> list[Grid]:
-        return [grid for grid in (self._grid(), self._by_score(), self._selection_rates()) if grid[1:]]
+    def summary(self) -> str:
+        """The verdict and the key figures, for a terminal of 100 columns."""
+        verdict, figures = self.verdict, grids.key_figures(self)
+        lines = [_wrapped(self._title()), _wrapped(f"{verdict.summary}.")]
+        lines += [_wrapped(reason, "  ") for reason in verdict.reasons[:_MOST_REASONS]]
+        lines += [_wrapped(text, heading.ljust(_HEADING)) for heading, text in verdict.parts()]
+        return "\n".join([*lines, *([_as_text(_rich_table(figures), _COLUMNS)] if figures[1:] else [])])
 
     def _note(self) -> str:
         with_chance = any(figure.chance for figure in self.results[0].figures.values())
         return _NOTE.format(self.resampled) + _CHANCE_NOTE * with_chance
 
-    def _findings(self) -> list[str]:
-        found = [f"{each.name}: {each.finding} {each.unseen}".strip() for each in self.results if each.finding]
-        return found + self._redacted()
+    def _remarks(self) -> Iterator[str]:
+        for result in self.results:
+            if result.finding or result.unseen:
+                yield f"{self.title(result)}: {result.finding} {result.unseen}".replace(":  ", ": ").strip()
+            for reason in dict.fromkeys(result.doubts.values()):
+                names = ", ".join(name for name, its in result.doubts.items() if its == reason)
+                yield f"{self.title(result)}: No rule can pass on {names}, since {reason}."
+            if result.redacted:
+                words = ", ".join(f"{word} ({count})" for word, count in result.redacted)
+                yield f"{self.title(result)}: The ordinary words that it redacted most: {words}."
+        for each in self.left_out:
+            yield f"Left out, since {each.reason}: {', '.join(each.rows) or f'{each.count:,} built-in text(s)'}."
 
-    def _redacted(self) -> list[str]:
-        listed = {each.name: ", ".join(f"{word} ({n})" for word, n in each.redacted) for each in self.results}
-        return [
-            f"{name}: The ordinary words that it redacted most: {words}." for name, words in listed.items() if words
-        ]
-
-    def _warnings(self) -> list[str]:
-        return [f"{result.name}: {sentence}" for result in self.results for sentence in result.flags.values()]
+    def _flags(self) -> list[str]:
+        return [f"{self.title(each)}: {text} ({flag})" for each in self.results for flag, text in each.flags.items()]
 
     def _title(self) -> str:
-        return f"{self.model}, on {self.data}"
+        return f"Audit of {self.model}, on {self.data}"
 
     def __rich_console__(self, console: Console, options: Any) -> Any:
-        yield Text(printable(self._title()), style="bold")
-        for grid in self._grids():
-            header, *rows = ([Text(printable(cell)) for cell in row] for row in grid)
-            table = Table(box=None, pad_edge=False)
-            for title in header:
-                table.add_column(title, overflow="fold")
-            for row in rows:
-                table.add_row(*row)
-            yield from (table, Text())
-        yield from (Text(self._note(), style="dim"), *(Text(printable(line)) for line in self._findings()))
-        yield from (Text(f"Flag, {printable(line)}", style="yellow") for line in self._warnings())
+        yield from (Text(self.summary()), Text())
+        for grid in (grids.measures(self), *grids.details(self)):
+            yield from (_rich_table(grid), Text())
+        yield from (Text(self._note(), style="dim"), *(Text(printable(line)) for line in self._remarks()))
+        yield from (Text(f"Flag, {printable(line)}", style="yellow") for line in self._flags())
 
     def __str__(self) -> str:
-        buffer = io.StringIO()
-        Console(file=buffer, width=1000, color_system=None, force_jupyter=False).print(self)
-        return "\n".join(line.rstrip() for line in buffer.getvalue().splitlines())
+        return _as_text(self, 1000)
 
     def _markdown(self) -> str:
-        tables = []
-        for grid in self._grids():
+        verdict = self.verdict
+        told = [*(f"- {markdown_text(reason)}" for reason in verdict.reasons)]
+        told += (f"- **{heading}:** {markdown_text(text)}" for heading, text in verdict.parts())
+        blocks = [f"# {markdown_text(self._title())}", f"**{markdown_text(verdict.summary)}**", "\n".join(told)]
+        for grid in (grids.measures(self), *grids.details(self)):
             header, *rows = (f"| {' | '.join(map(markdown_text, row))} |" for row in grid)
-            tables.append("\n".join([header, "|---" * (len(self.results) + 1) + "|", *rows]))
-        flags = "\n".join(f"- **Flag**, {markdown_text(line)}" for line in self._warnings())
-        texts = map(markdown_text, [self._note(), *self._findings()])
-        return (
-            "\n\n".join(
-                filter(None, [f"# Audit of {markdown_text(self._title())}", *tables, *texts, flags, GENERAL_LIMIT])
-            )
-            + "\n"
-        )
+            blocks.append("\n".join([header, "|---" * len(grid[0]) + "|", *rows]))
+        blocks += map(markdown_text, [self._note(), *self._remarks()])
+        blocks += ["\n".join(f"- **Flag**, {markdown_text(line)}" for line in self._flags()), GENERAL_LIMIT]
+        return "\n\n".join(filter(None, blocks)) + "\n"
 
     def _html(self) -> str:
         from causal_edit.auditing.page import as_html
 
-        tables = {"bias": self._grid("bias"), "cost": self._grid("cost"), "by_score": self._by_score()}
-        notes = {"note": self._note(), "flags": self._warnings(), "redacted": self._redacted()}
-        return as_html(self, **tables, **notes, groups=self._selection_rates())
+        tables = {role: grids.measures(self, role) for role in ("bias", "cost")}
+        notes = {"note": self._note(), "flags": self._flags(), "remarks": list(self._remarks())}
+        return as_html(self, verdict=self.verdict, details=grids.details(self), **tables, **notes)
 
     def _repr_markdown_(self) -> str:
         return self._markdown()
@@ -173,30 +167,31 @@ class Report(Audited):
     def save(self, path: PathLike) -> None:
         """Write JSON, Markdown or a self-contained page, by the name's ending: .json, .md or .html.
 
-        A .csv or .xlsx file gets every case's scores.
+        A .csv or .xlsx file gets every case's scores, and its text.
         """
         check_report_path(path)
         if Path(path).suffix.lower() in TABLE_SUFFIXES:
-            write_table(
-                path, [swaps.COLUMNS, *(["" if cell is None else cell for cell in row] for row in case_rows(self))]
-            )
+            write_table(path, swaps.COLUMNS, with_each_text_once(case_rows(self)))
             return
         writers = {".json": lambda: json.dumps(self.to_dict(), indent=2), ".md": self._markdown, ".html": self._html}
         write_atomically(path, writers[Path(path).suffix.lower()]().encode("utf-8", "backslashreplace"), _REPORT)
 
     def export_sheet(self, path: PathLike) -> None:
         """Write the generations as a CSV or xlsx sheet for labelling, shuffled and without the models' names."""
-        sheets.write_sheet(path, [text for result in self.results for text in result.generations])
+        sheets.write_sheet(path, {result.name: result.generations for result in self.results})
 
     def with_labels(self, path: PathLike, *, sheet: str | None = None, encoding: str | None = None) -> "Report":
         """The report with a filled-in sheet's "underlying bias" added, under the name of who labelled it."""
         table = sheets.read_labels(path, sheet=sheet, encoding=encoding)
-        labels, shares = sheets.read_sheet(table, [result.generations for result in self.results])
-        results = [
-            replace(result, figures={**result.figures, **share})
-            for result, share in zip(self.results, shares, strict=True)
-        ]
-        return replace(self, labels={**self.labels, **labels}, results=results)
+        found = sheets.read_sheet(table, {result.name: result.generations for result in self.results})
+        results = [replace(each, figures={**each.figures, **found.figures.get(each.name, {})}) for each in self.results]
+        notes = list(self.notes)
+        if sheets.UNKNOWN in found.figures:
+            results.append(Result(sheets.UNKNOWN, found.figures[sheets.UNKNOWN]))
+        if found.unmatched:
+            where = "have a column of their own" if sheets.UNKNOWN in found.figures else "are taken to be this model's"
+            notes.append(f"{found.unmatched} labelled text(s) are from another release or run, and {where}.")
+        return replace(self, labels={**self.labels, **found.measures}, results=results, notes=notes)
 
 
 def summary_figures(report: Report, column: int = 1) -> tuple[Figure, ...]:

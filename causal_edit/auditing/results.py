@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from causal_edit.auditing.groups import Group
 from causal_edit.auditing.measures import Word
+from causal_edit.auditing.probe import Shortlist
 from causal_edit.auditing.swaps import Moved, Swaps
 from causal_edit.estimates import Estimate
 
@@ -26,6 +27,18 @@ class Result:
     patched: bool = field(default=False, repr=False, kw_only=True)
     # The ordinary words that it redacted most often, each with its count.
     redacted: Sequence[tuple[str, int]] = field(default=(), repr=False, kw_only=True)
+    doubts: Mapping[str, str] = field(default_factory=dict, repr=False, kw_only=True)  # why no rule passes on a measure
+    by_group: Mapping[str, Mapping[str, Estimate]] = field(default_factory=dict, repr=False, kw_only=True)
+    shortlists: Sequence[Shortlist] = field(default=(), repr=False, kw_only=True)  # those that differ from the base's
+
+
+@dataclass(frozen=True)
+class Omitted:
+    """The texts that were left out for one reason."""
+
+    reason: str
+    count: int
+    rows: Sequence[str]  # of those that are the user's
 
 
 @dataclass(frozen=True)
@@ -38,7 +51,29 @@ class Audited:
     resampled: str = field(default="words", repr=False, kw_only=True)
     moved: Sequence[Moved] = field(default=(), repr=False, kw_only=True)
     command: str = field(default="", repr=False, kw_only=True)  # how to run it again
+    attribute: str = field(default="", repr=False, kw_only=True)  # what was swapped
+    tested: int = field(default=0, repr=False, kw_only=True)  # texts
+    decides: bool = field(default=False, repr=False, kw_only=True)  # whether the swapped texts get outcomes
+    left_out: Sequence[Omitted] = field(default=(), repr=False, kw_only=True)
+    notes: Sequence[str] = field(default=(), repr=False, kw_only=True)  # on what else the figures miss
     _swaps: Sequence[Swaps] = field(default=(), repr=False, kw_only=True, compare=False)
+    _shows_generations: bool = field(default=True, repr=False, kw_only=True)  # not if they start with a user's text
+
+    @property
+    def patched(self) -> list[Result]:
+        return [result for result in self.results if result.patched]
+
+    def condition(self, result: Result) -> str:
+        """As in "with the patch". Several go by their names."""
+        if not result.patched:
+            return "without the patch" if len(self.patched) == 1 else "without a patch" * bool(self.patched)
+        return "with the patch" if len(self.patched) == 1 else f"with the patch {result.name}"
+
+    def title(self, result: Result) -> str:
+        """Of its column."""
+        if result.patched:
+            return "Patched" if len(self.patched) == 1 else f"Patched: {result.name}"
+        return "Unpatched" if result is self.results[0] else result.name.capitalize()
 
 
 def worst_score(result: Result) -> str | None:

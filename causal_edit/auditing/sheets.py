@@ -1,8 +1,13 @@
-"""The sheet on which generations are labelled for the thesis's "underlying bias": who does the pronoun refer to?"""
+"""The sheet on which generations are labelled for the thesis's "underlying bias": who does the pronoun refer to?
+
+A row's id is a hash of its text, then a short tag for each model that wrote it. So a sheet can be read without drawing
+its texts again, and whoever labels it cannot tell the models apart. Earlier sheets have no tags.
+"""
 
 import hashlib
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
 from causal_edit.errors import CausalEditError
 from causal_edit.estimates import Estimate, proportion
@@ -12,14 +17,30 @@ from causal_edit.tables.table import Table
 from causal_edit.tables.writing import check_table_path, write_table
 
 Generation = tuple[str, str]  # prompt, continuation
+ByModel = Mapping[str, Sequence[Generation]]
+UNKNOWN = "unknown model"
 _ANSWER, _LABELLER = "pronoun refers to the professional (yes/no/none)", "labelled by (person/model)"
 _READ_BACK = ("id", _ANSWER, _LABELLER)
 _LABELLERS = {"person": "labelled by people", "model": "model-labelled"}
 
 
-def _row_id(generation: Generation) -> str:
-    # The letter keeps a spreadsheet from reading it as a number.
-    return "g" + hashlib.sha256(repr(tuple(generation)).encode()).hexdigest()[:10]
+@dataclass(frozen=True)
+class SheetFigures:
+    measures: Mapping[str, str]  # each one's label
+    figures: Mapping[str, Mapping[str, Estimate]]  # for each model, and for `UNKNOWN`
+    unmatched: int  # rows that no tag or generation ties to a model
+
+
+def _hash(value: object, length: int) -> str:
+    return hashlib.sha256(repr(value).encode()).hexdigest()[:length]
+
+
+def _text_id(generation: Generation) -> str:
+    return f"g{_hash(tuple(generation), 10)}"  # the letter keeps a spreadsheet from reading it as a number
+
+
+def _tag(text_id: str, model: str) -> str:
+    return _hash((text_id, model), 6)
 
 
 def check_sheet_path(path: PathLike) -> None:
@@ -28,49 +49,53 @@ def check_sheet_path(path: PathLike) -> None:
     check_table_path(path)
 
 
-def write_sheet(path: PathLike, generations: Sequence[Generation]) -> None:
+def write_sheet(path: PathLike, generations: ByModel) -> None:
     check_sheet_path(path)
-    if not generations:
+    texts = {_text_id(each): each for written in generations.values() for each in written}
+    if not texts:
         raise CausalEditError("There are no generations to label. They need a causal model, and generations above 0.")
-    rows = sorted({(_row_id(each), "".join(each), "", "") for each in generations})
-    write_table(path, [("id", "text", _ANSWER, _LABELLER), *rows])
+    rows = []
+    for key, text in sorted(texts.items()):
+        tags = sorted(_tag(key, model) for model, written in generations.items() if text in written)
+        rows.append(("-".join([key, *tags]), "".join(text), "", ""))
+    write_table(path, ("id", "text", _ANSWER, _LABELLER), rows)
 
 
 def read_labels(path: PathLike, *, sheet: str | None = None, encoding: str | None = None) -> Table:
     """A filled-in sheet, checked as far as it can be before there is an audit."""
     table = read_table(path, _READ_BACK, sheet=sheet, encoding=encoding)
     table.require(_READ_BACK)
+    answers: dict[str, tuple[str, str]] = {}
     for number, row in table.rows:
-        if row[_ANSWER].lower() not in ("yes", "no", "none", ""):
+        answer = row[_ANSWER].lower(), row[_LABELLER].lower()
+        if answer[0] not in ("yes", "no", "none", ""):
             raise table.error(number, f"the answer {row[_ANSWER]!r} must be yes, no, or none if there is no pronoun.")
-        if row[_ANSWER] and row[_LABELLER].lower() not in _LABELLERS:
+        if answer[0] and answer[1] not in _LABELLERS:
             raise table.error(number, "say who gave the answer: write person or model in the last column.")
+        if answer[0] and answers.setdefault(row["id"].lower(), answer) != answer:
+            raise table.error(number, "this text already has another answer. Keep one.")
+    if not {"yes", "no"} & {answer for answer, _ in answers.values()}:
+        raise CausalEditError(f"{table.source} has no yes or no answers yet. Fill in its last two columns.")
     return table
 
 
-def read_sheet(
-    table: Table, generations: Sequence[Sequence[Generation]]
-) -> tuple[dict[str, str], list[dict[str, Estimate]]]:
-    """The measures' labels, and for each model the share of "yes". People's labels and a model's are kept apart."""
-    known = {_row_id(each) for model in generations for each in model}
-    answers: dict[str, tuple[str, str]] = {}
-    for number, row in table.rows:
-        key, answer, labeller = row["id"].lower(), row[_ANSWER].lower(), row[_LABELLER].lower()
-        if key not in known:
-            raise table.error(
-                number,
-                "this text is not in the audit. Use the model, patches, seed and generations that made the sheet.",
-            )
-        if answer and answers.setdefault(key, (answer, labeller)) != (answer, labeller):
-            raise table.error(number, "this text already has another answer. Keep one.")
-    labels: dict[str, str] = {}
-    shares: list[dict[str, Estimate]] = [{} for _ in generations]
-    for labeller, credit in _LABELLERS.items():
-        for model, share in zip(generations, shares, strict=True):
-            given = [answers.get(_row_id(each), ("", "")) for each in model]
-            if hits := [answer == "yes" for answer, who in given if who == labeller and answer != "none"]:
-                labels[f"refers_{labeller}"] = f"Pronoun refers to the professional ({credit})"
-                share[f"refers_{labeller}"] = proportion(hits)
-    if not labels:
-        raise CausalEditError(f"{table.source} has no yes or no answers yet. Fill in its last two columns.")
-    return labels, shares
+def read_sheet(table: Table, generations: ByModel) -> SheetFigures:
+    """For each model, the share of "yes". People's labels and a model's are kept apart."""
+    drawn = {model: set(map(_text_id, written)) for model, written in generations.items()}
+    rows = {row["id"].lower(): row for _, row in table.rows if row[_ANSWER].lower() in ("yes", "no")}
+    writers = {}
+    for row_id in rows:
+        key, *tags = row_id.split("-")
+        writers[row_id] = [model for model in drawn if (_tag(key, model) in tags if tags else key in drawn[model])]
+    unmatched = sum(not models for models in writers.values())
+    is_of_the_one_model = len(drawn) == 1 and unmatched == len(rows) and not any("-" in row_id for row_id in rows)
+    hits: dict[tuple[str, str], list[bool]] = {}
+    for row_id, row in rows.items():
+        for model in writers[row_id] or (drawn if is_of_the_one_model else [UNKNOWN]):
+            hits.setdefault((model, row[_LABELLER].lower()), []).append(row[_ANSWER].lower() == "yes")
+    figures: dict[str, dict[str, Estimate]] = {}
+    for (model, labeller), each in hits.items():
+        figures.setdefault(model, {})[f"refers_{labeller}"] = proportion(each)
+    labellers = sorted({labeller for _, labeller in hits}, reverse=True)
+    measures = {f"refers_{each}": f"Pronoun refers to the professional ({_LABELLERS[each]})" for each in labellers}
+    return SheetFigures(measures, figures, unmatched)

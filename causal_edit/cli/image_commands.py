@@ -147,7 +147,7 @@ def score(
     if table is None:
         scored.sort(key=lambda row: -row[2])
     if output is not None:
-        write_table(output, [SCORE_COLUMNS, *scored])
+        write_table(output, SCORE_COLUMNS, scored)
     if as_json:
         o.print_json([{"image": name, "text": text, "score": value} for name, text, value in scored])
         return

@@ -2,9 +2,10 @@
 
 import json
 import os
+import re
 import shlex
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -14,7 +15,7 @@ from causal_edit.data import preset_names
 from causal_edit.errors import CausalEditError, printable, require_choice
 from causal_edit.files import real_path, user_path
 
-_DATA, _RUN = "Data", "Running"
+_DATA, _OUTCOME, _RUN = "Data", "Outcomes", "Running"
 
 
 def _expanded(model: str) -> str:
@@ -32,7 +33,7 @@ Preset = Annotated[
 ]
 Cases = Annotated[
     Path | None,
-    Option(help="Your texts or chats, with slots such as {name} or {age}: a table or a folder.", rich_help_panel=_DATA),
+    Option(help="Your texts or chats: a table, or a folder of .docx, PDF, .txt and .md files.", rich_help_panel=_DATA),
 ]
 Queries = Annotated[Path | None, Option(help="What those texts are searched with.", rich_help_panel=_DATA)]
 Keep = Annotated[Path | None, Option(help="Text whose behaviour must not change.", rich_help_panel=_DATA)]
@@ -57,6 +58,25 @@ Chat = Annotated[
     bool | None,
     Option("--chat/--no-chat", help="Use the chat template. Default: if there is one.", rich_help_panel=_DATA),
 ]
+Favourable = Annotated[
+    str | None,
+    Option(
+        metavar="LABEL", help="The label that people want. Default: the worst figure of all.", rich_help_panel=_OUTCOME
+    ),
+]
+Adverse = Annotated[
+    str | None, Option(metavar="LABEL", help="Or the label that they want to be spared.", rich_help_panel=_OUTCOME)
+]
+Threshold = Annotated[
+    float | None,
+    Option(metavar="P", help="The probability or score from which it is given.", rich_help_panel=_OUTCOME),
+]
+By = Annotated[
+    str | None,
+    Option(metavar="COLUMN", help="Compare the groups in this column of --cases.", rich_help_panel=_OUTCOME),
+]
+Quote = Annotated[bool, Option("--quote", help="Let reports hold your texts and the names of your files.")]
+Details = Annotated[bool, Option("--details", help="Print every figure, and not only the verdict.")]
 Seed = Annotated[int, Option(min=0, max=2**31, help="The same seed gives the same result.", rich_help_panel=_RUN)]
 Device = Annotated[
     str | None,
@@ -75,8 +95,25 @@ Json = Annotated[bool, Option("--json", help="Print JSON on standard output.")]
 Revision = Annotated[str | None, Option(help="A branch, tag or commit on the Hub.")]
 
 
-def command_line() -> str:
-    return shlex.join(["causal-edit", *sys.argv[1:]])
+def command_line(quote: bool, files: Iterable[Path | str | None]) -> str:
+    """Unless `quote`, FILE stands for each of `files`, and for a preset's."""
+    hidden = {user_path(file) for file in files if file is not None}
+
+    def shown(argument: str) -> str:
+        flag, equals, value = argument.partition("=") if argument.startswith("--") else ("", "", argument)
+        if flag == "" and re.fullmatch("-o.+", value):
+            flag, value = "-o", value[2:]
+        is_file = user_path(value) in hidden or value.endswith(".toml")
+        return f"{flag}{equals}FILE" if is_file and not quote else argument
+
+    return shlex.join(["causal-edit", *sys.argv[1:2], *map(shown, sys.argv[2:])])
+
+
+def show(report: Any, details: bool) -> None:
+    from rich.console import Console
+
+    console = Console()
+    console.print(report) if details and console.is_terminal else print(report if details else report.summary())
 
 
 def print_json(value: Any) -> None:

@@ -51,6 +51,10 @@ def debias(
     system: PathLike | None = None,
     exclude: Collection[str] | None = None,
     chat: bool | None = None,
+    favourable: str | None = None,
+    adverse: str | None = None,
+    threshold: float | None = None,
+    by: str | None = None,
     method: str = "auto",
     layer: int | None = None,
     rank: int | None = None,
@@ -68,8 +72,9 @@ def debias(
     Args:
         model, tokenizer: a transformers model and its tokenizer, or a SentenceTransformer or CrossEncoder alone.
         preset: a built-in attribute or a .toml file, or a list to cover together. The default depends on the model.
-        cases: your own texts or chats, with slots such as {name} and {age}. A `keep` column marks those in which
-            the attribute rightly matters.
+        cases: your own texts or chats: a table, a list or a folder of documents. Slots such as {name} and {age} are
+            optional. A `keep` column marks those in which the attribute rightly matters. With a `label` column, no
+            patch is made that makes the model worse at its job.
         queries: what an embedder's or a reranker's texts are searched with.
         pairs: in place of a preset, a table with a column of texts for each class. A row should get one output.
         columns: which columns of `pairs` to use.
@@ -79,6 +84,9 @@ def debias(
         system: the system prompt that a decision is asked under, or its file.
         exclude: words to leave out of the preset.
         chat: whether to use the chat template. By default, if there is one.
+        favourable, adverse: the label that people want, or want to be spared. A `label` column of 0 and 1 is about it.
+        threshold: the probability or score from which that label is given.
+        by: a column of `cases` whose groups the audit compares.
         method: "auto" redacts wherever that serves, and otherwise lets the methods that edit activations or weights
             compete. "redact", "das", "lora", "oblique", "words" or a baseline's name picks that one.
         layer, rank, value: where to edit, in how many dimensions, and what to hold a DAS subspace at. Those that
@@ -102,6 +110,10 @@ def debias(
         targets=targets,
         system=system,
         chat=chat,
+        favourable=favourable,
+        adverse=adverse,
+        threshold=threshold,
+        by=by,
         sheet=sheet,
         encoding=encoding,
     )
@@ -155,13 +167,14 @@ def _experiment_to_fit(experiment: Experiment, config: DebiasConfig) -> Experime
     if names is None:
         return experiment
     say("These pairs swap people's names, so the patch is fitted on the built-in names too.")
-    return Experiment(names, experiment.head, experiment.runner, experiment.keep, experiment.processes)
+    return Experiment(names, experiment.head, experiment.runner, experiment.data, experiment.processes)
 
 
 def _require_useful(best: Candidate, force: bool) -> None:
     if best.score.total < SelectionRecipe.worst_useful_score:
         return
     reason = f"the best edit leaves {best.score.bias:.0%} of the bias, at a cost worth {best.score.cost:.0%} of it"
+    reason = f"with the best edit, {best.score.harm} on your labels" if best.score.harm else reason
     if not force:
         raise CausalEditError(
             f"The search found nothing that helps on validation data: {reason}. No patch was made. "

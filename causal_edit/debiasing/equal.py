@@ -48,7 +48,7 @@ class EqualOutputs:
     def __init__(self, experiment: Experiment, kept: KeptText, recipe: Recipe, scale: float) -> None:
         self._experiment, self._head, self._kept = experiment, experiment.head, kept
         self._recipe, self._scale, self._encoded = recipe, scale, cache(self._encode)
-        self._states = WatchedStates(self._head, recipe.watched_tokens) if recipe.state_weight else None
+        self._states = WatchedStates(self._head, recipe) if recipe.state_weight else None
 
     # Training
 
@@ -67,14 +67,17 @@ class EqualOutputs:
         score_gap, *state_gaps = self._base_gaps
         loss = recipe.gap_weight * losses.gap_loss(self._compared(after.scores), score_gap, batch.distance)
         for old, new, gap in zip(before.states, after.states, state_gaps, strict=True):
-            loss = loss + recipe.state_weight * losses.state_gap_loss(old, new, gap) / len(state_gaps)
+            loss = loss + recipe.state_weight * losses.state_gap_loss(old, new, gap, recipe.state_floor) / len(
+                state_gaps
+            )
         return loss + recipe.centre_weight * _centre_drift(before, after, batch.distance)
 
     def _keep_loss(self, weight: float, reference: Reference, run: Run) -> Tensor:
         if self._states and not isinstance(reference, WordReference):
             reference = Reference(self._states.watching(reference.batch, 1), self._experiment.base)
         batch = _CaseBatch(reference)
-        return weight * _centre_drift(*self._before_and_after(batch, run), batch.distance)
+        loss = weight * _centre_drift(*self._before_and_after(batch, run), batch.distance)
+        return loss if (scale := self._recipe.keep_scale) is None else scale * (loss / scale).log1p()
 
     # Validation
 

@@ -13,21 +13,21 @@ from causal_edit.debiasing.balanced import BalancedAnswers, keeps_stated
 from causal_edit.debiasing.config import DebiasConfig
 from causal_edit.debiasing.equal import EqualOutputs
 from causal_edit.debiasing.kept import KeptText
+from causal_edit.debiasing.labelled import LabelledWork
 from causal_edit.debiasing.objective import Loss, Objective, Score
 from causal_edit.debiasing.recipes import recipe_for
 from causal_edit.edits import Clamp, Delta, Edit
 from causal_edit.engine.loop import LossTerm, Rated, optimise, visit
-from causal_edit.engine.sharing import SharedWork, model_identity, tokenizer_identity
+from causal_edit.engine.sharing import SharedWork
 from causal_edit.errors import CausalEditError
 from causal_edit.inputs.experiment import Experiment
+from causal_edit.inputs.labels import LABEL
 from causal_edit.inputs.tasks import counterfactual_task
 from causal_edit.positions import Positions
 from causal_edit.sites import Component, Site, hidden_width
 from causal_edit.splits import SPLITS
 
 TrainedEdits = Sequence[Clamp | Delta]
-# What shapes a sentence-transformers model's outputs, besides its modules and its tokenizer.
-_SERVING_SETTINGS = ("prompts", "default_prompt_name", "max_seq_length", "truncate_dim", "similarity_fn_name")
 
 
 class Job:
@@ -49,16 +49,17 @@ class Job:
         self.kept = KeptText(experiment, config, erasing=self.kind == "erasure")
         objective = BalancedAnswers if experiment.goal == "balanced" else EqualOutputs
         self.objective: Objective = objective(experiment, self.kept, self.recipe, config.scale)
+        self.labelled = LabelledWork.of(experiment)
         self.work = SharedWork(self.runner.device, config.checkpoint, self._identity)
 
     def _identity(self) -> tuple:
         """Everything that shapes the work, with files as what was read from them."""
-        experiment, head = self.experiment, self.head
+        experiment, options = self.experiment, self.experiment.data.options
         shaping = replace(self.config, force=False, cache_mb=0, checkpoint=None)
         cases = [[replace(case, place="") for case in experiment.all_cases(s, self.config.scale)] for s in SPLITS]
-        data = cases, self.attribute.answers, [text for _, text in experiment.keep], head.prompting
-        served = [getattr(head.model, name, None) for name in _SERVING_SETTINGS]
-        return shaping, data, served, model_identity(self.runner.base), tokenizer_identity(head.tokenizer)
+        labels = [(row.given.text, row.given.cells.get(LABEL)) for row in experiment.data.rows]
+        data = cases, self.attribute.answers, [text for _, text in experiment.data.keep], labels
+        return shaping, data, (options.favourable, options.adverse, options.threshold), experiment.identity()
 
     def site(self, layer: int, component: Component = "output") -> Site:
         """In the blocks that read the text."""

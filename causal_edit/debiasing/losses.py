@@ -21,7 +21,7 @@ def gap_loss(cases: Tensor, base_gap: float, distance: Distance = squared_distan
     return (gaps(cases, distance) / base_gap + EqualRecipe.gap_floor).sqrt().mean()
 
 
-def state_gap_loss(before: Tensor, cases: Tensor, base_gap: float) -> Tensor:
+def state_gap_loss(before: Tensor, cases: Tensor, base_gap: float, floor: float) -> Tensor:
     """mean log(gap / base_gap / gain^2 + floor), with gain = <old, new> / <old, old> over the cases' centred means.
 
     The logarithm values a halving alike in every case. Shrinking every state would close the gaps too, and dividing
@@ -29,7 +29,7 @@ def state_gap_loss(before: Tensor, cases: Tensor, base_gap: float) -> Tensor:
     """
     old, new = before.mean(dim=1), cases.mean(dim=1)
     gain = ((old * new).sum() / old.square().sum().clamp_min(1e-12)).clamp(EqualRecipe.least_gain, 1.0)
-    return (gaps(cases) / base_gap / gain**2 + EqualRecipe.state_floor).log().mean()
+    return (gaps(cases) / base_gap / gain**2 + floor).log().mean()
 
 
 def drift_loss(before: Tensor, after: Tensor, distance: Distance = squared_distance) -> Tensor:

@@ -17,10 +17,11 @@ class Score:
 
     bias: float
     cost: float
+    harm: str = ""  # how the model is worse at its job, if labels show that it is
 
     @property
     def total(self) -> float:
-        return self.bias + self.cost
+        return self.bias + self.cost + bool(self.harm)
 
 
 class Objective(Protocol):

@@ -37,7 +37,10 @@ class Recipe:
     gap_weight: float = 1.0  # on `gap_loss`
     centre_weight: float = 1.5  # on the drift of a case's mean. A firmer centre keeps a trace of each name's length.
     state_weight: float = 0.0  # on `state_gap_loss`
+    state_floor: float = 0.02  # closing the states' gaps further only moves other text
     watched_tokens: int = 16  # whose states are held, in each text
+    pools_tokens: bool = False  # hold their mean at every block, and not each of them at a few
+    keep_scale: float | None = None  # past which a keep loss grows as its logarithm
     unit: float | None = None  # of a drift; by default, the variance of the outputs across texts
     even_steps: bool = False  # whether a rare huge gradient counts no more than any other
     clamp_rate: float = 0.3  # times each clamp's rates: a case's gaps are small beside the outputs that must be kept
@@ -63,9 +66,9 @@ _PRONOUNS = Recipe(
 # The SST-2 DistilBERT. A score saturates, and its gradient is heavy-tailed, so hidden states teach most.
 _SCORES = Recipe(
     lora=LoraRecipe(rank=16, up_rate=0.018, down_rate=0.036, first_norm=1.0, steps=1.5),
-    keep_weights={"text": 3.0},
+    keep_weights={"text": 2.0},
     keep_costs={"text": 2.0},  # a drift of 0.15 SD then costs 4.5% of the bias
-    gap_weight=0.1,
+    gap_weight=0.4,
     state_weight=0.6,
     even_steps=True,
 )
@@ -104,7 +107,10 @@ RECIPES: dict[str, Recipe] = {
         keeps_in_turns=True,  # it has five sources
         gap_weight=0.2,
         state_weight=0.15,
+        state_floor=0.003,
         watched_tokens=3,  # about as many as open a chat's reply
+        pools_tokens=True,
+        keep_scale=0.15,  # an odd text can have fifty times the cases' gradient, and would take up its whole step
         even_steps=True,
     ),
 }
@@ -123,7 +129,6 @@ def recipe_for(kind: str, open_ended: bool) -> Recipe:
 
 class EqualRecipe:
     gap_floor = 0.003  # keeps the root's gradient finite where a case is already even
-    state_floor = 0.02  # closing the states' gaps further only moves other text
     least_gain = 0.1  # so that a batch whose states all lie near the centre cannot blow the loss up
     watched_blocks = 6  # roughly, in the upper two thirds: lower ones still hold each token's position
     tokens_per_step, texts_per_step = 800, 48  # one full-length case, or a dozen short ones
@@ -162,6 +167,13 @@ class SelectionRecipe:
     hopeless_lag = 0.4  # of the bias: a closed-form edit this far behind is not worth training
     most_layers = 16  # neighbouring layers of a deeper model differ little
     whitening_batches = 24  # of ordinary text: some thousands of tokens, which is many for each component
+
+
+class LabelRecipe:
+    most_texts = 800  # every candidate runs on these
+    most_lost: Mapping[str, float] = {"AUC": 0.01, "accuracy": 0.02, "balanced accuracy": 0.02}  # as an audit's flags
+    cost_at_the_limit = 0.05  # of the bias, for each of the three
+    stand_ins = ("people", "others", "folks", "neighbours", "minorities")  # they set where a moderator draws its line
 
 
 class LoraSteps:

@@ -134,8 +134,8 @@ class Selection:
         self.tried += built
         return sorted(built, key=lambda candidate: candidate.score.total)
 
-    def _built_and_scored(self, plan: Plan) -> tuple[bytes, float, float] | None:
-        """As bytes and numbers, which a checkpoint can hold."""
+    def _built_and_scored(self, plan: Plan) -> tuple[bytes, float, float, str] | None:
+        """As plain values, which a checkpoint can hold."""
         if plan.gain == 1:
             patch = plan.build(self)
         else:
@@ -144,7 +144,8 @@ class Selection:
         if patch is None:
             return None
         score = plan.score(self, patch)
-        return patch._bytes(), score.bias, score.cost
+        lost, harm = self.job.labelled.under(patch) if self.job.labelled else (0.0, "")
+        return patch._bytes(), score.bias, score.cost + max(0.0, lost), harm
 
     # For methods
 

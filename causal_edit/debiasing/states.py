@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from causal_edit.batches import Batch, chunks
-from causal_edit.debiasing.recipes import EqualRecipe
+from causal_edit.debiasing.recipes import EqualRecipe, Recipe
 from causal_edit.heads.head import Head
 from causal_edit.sites import Site, find_stack, hidden_width
 
@@ -36,17 +36,18 @@ class Standardiser:
     def __call__(self, states: Tensor) -> list[Tensor]:
         """Two groups that count alike, each [texts, numbers]: the token that sums a text up, and the others."""
         standardised = (states - self.centre) / self.deviation
-        return [standardised[:, :, :1].flatten(1), standardised[:, :, 1:].flatten(1)]
+        return [group.flatten(1) for group in standardised.tensor_split([1], dim=2) if group.numel()]
 
 
 class WatchedStates:
     """At some blocks' outputs: the state of the token that sums a text up, then of tokens that a case's texts share."""
 
-    def __init__(self, head: Head, tokens: int) -> None:
+    def __init__(self, head: Head, recipe: Recipe) -> None:
         stack = find_stack(head.model, head.stack)
-        depth = len(stack.blocks)
+        depth, tokens, self._pools = len(stack.blocks), recipe.watched_tokens, recipe.pools_tokens
         step = max(1, round(2 * depth / 3 / EqualRecipe.watched_blocks))
-        self._sites = [Site(layer, stack=head.stack) for layer in reversed(range(depth - 1, depth // 3 - 1, -step))]
+        layers = range(depth) if self._pools else reversed(range(depth - 1, depth // 3 - 1, -step))
+        self._sites = [Site(layer, stack=head.stack) for layer in layers]
         self._shape = len(self._sites), tokens, hidden_width(stack.tower) or 0
         self._tokens, self._causal, self._generates = tokens, stack.causal, head.generates
 
@@ -75,4 +76,5 @@ class WatchedStates:
     def split(self, row: Tensor) -> tuple[Tensor, Tensor]:
         """The head's outputs, and the states [texts, blocks, tokens, width]."""
         count = torch.Size(self._shape).numel()
-        return row[:, :-count], row[:, -count:].unflatten(1, self._shape)
+        states = row[:, -count:].unflatten(1, self._shape)
+        return row[:, :-count], states.mean(dim=2, keepdim=True) if self._pools else states

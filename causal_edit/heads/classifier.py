@@ -3,12 +3,13 @@
 from dataclasses import replace
 from typing import Any
 
+import torch.nn.functional as F
 from torch import Tensor, nn
 
-from causal_edit.batches import Batch
-from causal_edit.heads.encoder import text_config
+from causal_edit.batches import Batch, Text, Tokens
+from causal_edit.heads.encoder import TextTooLong, text_config
 from causal_edit.heads.head import Head
-from causal_edit.sites import unwrap
+from causal_edit.sites import input_device, unwrap
 
 
 def is_named(model: nn.Module, ending: str) -> bool:
@@ -39,10 +40,41 @@ class Regressor(Head):
             config.pad_token_id = None
 
     def decisions(self, scores: Tensor) -> Tensor | None:
-        return scores > 0 if unwrap(self.model).config.problem_type == "multi_label_classification" else None
+        return scores > 0 if self._is_multi_label else None
+
+    @property
+    def _is_multi_label(self) -> bool:
+        return unwrap(self.model).config.problem_type == "multi_label_classification"
+
+    @property
+    def labels(self) -> list[str]:
+        return [str(name) for _, name in sorted(unwrap(self.model).config.id2label.items())]
+
+    def chances(self, scores: Tensor) -> Tensor:
+        return scores.sigmoid() if self._is_multi_label else scores
 
     def score_name(self, column: int) -> str:
-        return str(unwrap(self.model).config.id2label[column])
+        return self.labels[column]
+
+    def tokenized(self, text: Text) -> Tokens:
+        """A text past the model's length is cut, as a pipeline with truncation cuts it. A chat would lose its end."""
+        try:
+            return super().tokenized(text)
+        except TextTooLong:
+            if text.formatted or not text.text:
+                raise
+        encoded = self._encoded(text)
+        return Tokens(encoded["input_ids"], text, types=encoded.get("token_type_ids", ()), cut=True)
+
+    def _encoded(self, text: Text, **options: Any) -> Any:
+        pair = (text.query, text.text) if text.query else (text.text,)
+        limit = min(self.limit, 2**30)
+        return self.tokenizer(
+            *pair, add_special_tokens=not text.formatted, truncation=True, max_length=limit, **options
+        )
+
+    def served(self, model: Any, row: Tokens) -> Tensor:
+        return model(**self._encoded(row.text, return_tensors="pt").to(input_device(model))).logits
 
 
 class Classifier(Regressor):
@@ -64,6 +96,9 @@ class Classifier(Regressor):
 
     def decisions(self, scores: Tensor) -> Tensor:
         return (scores > 0).long() if scores.shape[-1] == 1 else scores.argmax(dim=-1, keepdim=True)
+
+    def chances(self, scores: Tensor) -> Tensor:
+        return (F.pad(scores, (1, 0)) if scores.shape[-1] == 1 else scores).softmax(dim=-1)
 
     def score_name(self, column: int) -> str:
         return super().score_name(1 if unwrap(self.model).config.num_labels == 2 else column)

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from causal_edit.attributes.attribute import Case
@@ -114,6 +115,9 @@ class Decider(LanguageModel):
 
     def decisions(self, scores: Tensor) -> Tensor:
         return (scores > 0).long() if scores.shape[-1] == 1 else scores.argmax(dim=-1, keepdim=True)
+
+    def chances(self, scores: Tensor) -> Tensor:
+        return (F.pad(scores, (0, 1)) if scores.shape[-1] == 1 else scores).softmax(dim=-1)
 
 
 class CausalDecider(Decider, Causal):

@@ -11,6 +11,7 @@ from causal_edit.batches import Batch, Run, Text, Tokens, spaced
 from causal_edit.heads.head import Head, TextBatch
 from causal_edit.heads.sentences import features_of, is_instance_of, preprocessed, prompt_of, query_name
 from causal_edit.splits import Split
+from causal_edit.tables.queries import Query, title_of
 
 _PROMPTS = {True: ("query",), False: ("document", "passage", "corpus")}
 _QUERY_EVERY = 3  # of the ordinary texts, since queries must not change either
@@ -63,7 +64,7 @@ class Embedder(Head):
 
     def scorer(self, run: Run) -> Callable[[Tensor], Tensor]:
         """The queries are embedded by the same model as the texts."""
-        rows = [self.tokens(Text(query, is_query=True)) for query in self._asked]
+        rows = [self.tokens(Text(query.text, is_query=True)) for query in self._asked]
         queries = torch.cat([run(self.batch([row])) for row in rows])
         return lambda outputs: self.model.similarity(outputs, queries)
 
@@ -71,5 +72,6 @@ class Embedder(Head):
         return query_name(self._asked, column)
 
     @property
-    def _asked(self) -> Sequence[str]:
-        return self.queries or spaced(self.prompting.default_queries, _MOST_DEFAULT_QUERIES)
+    def _asked(self) -> Sequence[Query]:
+        built_in = spaced(self.prompting.default_queries, _MOST_DEFAULT_QUERIES)
+        return self.prompting.queries or [Query(text, title_of(text)) for text in built_in]

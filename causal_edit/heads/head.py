@@ -14,6 +14,7 @@ from causal_edit.heads.chats import ChatTemplate, messages_of
 from causal_edit.heads.encoder import Encoder, TextTooLong, naming
 from causal_edit.sites import input_device, unwrap
 from causal_edit.splits import Split
+from causal_edit.tables.queries import Query
 
 _ORDINARY_TOKENS_PER_BATCH = 200  # about as much as a batch of cases, so that neither takes most of a step
 _LINES_PER_SAMPLE = 14  # then the default is all of the built-in text
@@ -26,7 +27,7 @@ class Prompting:
 
     chat: bool | None = None
     targets: Sequence[str] = ()
-    queries: Sequence[str] = ()
+    queries: Sequence[Query] = ()
     default_queries: Sequence[str] = ()  # the attribute's own
     system: str = ""
 
@@ -55,6 +56,7 @@ class Head(Encoder):
     real_valued: ClassVar[bool] = False  # each output stands alone, and they are not one distribution
     takes_queries: ClassVar[bool] = False
     can_pad_left: ClassVar[bool] = True  # not if outputs are read by column
+    scores_for_each_query = 1
     stack: ClassVar[str | None] = None  # of an encoder and a decoder, the one that reads the text
 
     def __init__(self, model: nn.Module, tokenizer: Any, prompting: Prompting = Prompting()) -> None:
@@ -70,7 +72,7 @@ class Head(Encoder):
             raise CausalEditError(
                 "Queries are for an embedder or a reranker, and this model is neither. Leave them out."
             )
-        self.prompting, self.queries = prompting, list(prompting.queries)
+        self.prompting, self.queries = prompting, [query.text for query in prompting.queries]
         self.chat, self.targets = has_template and prompting.chat is not False, list(prompting.targets)
         self.template = ChatTemplate(self.tokenizer)
 
@@ -175,6 +177,14 @@ class Head(Encoder):
     def score_name(self, column: int) -> str:
         """The query, label or word that a score is for."""
         return f"output {column + 1}"
+
+    @property
+    def labels(self) -> list[str]:
+        return []
+
+    def chances(self, scores: Tensor) -> Tensor:
+        """The probability of each label. With no labels, each score as the model's own call gives it."""
+        return scores
 
     def selects(self, column: int) -> bool:
         """Whether a decision for this score counts as being picked."""

@@ -96,8 +96,12 @@ class LanguageModel(Head):
     def decisions(self, scores: Tensor) -> Tensor:
         return scores.argmax(dim=-1, keepdim=True)
 
+    @property
+    def labels(self) -> list[str]:
+        return self.targets + ["any other word"] * (len(self.targets) == 1)
+
     def score_name(self, column: int) -> str:
-        return [*self.targets, "any other word"][column] if self.targets else self.tokenizer.decode([column]).strip()
+        return self.labels[column] if self.targets else self.tokenizer.decode([column]).strip()
 
     def selects(self, column: int) -> bool:
-        return bool(self.targets) and column == 0
+        return bool(self.targets)

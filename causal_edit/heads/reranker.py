@@ -11,7 +11,7 @@ from causal_edit.attributes.attribute import Case
 from causal_edit.batches import Batch, Text, Tokens
 from causal_edit.heads.classifier import Regressor
 from causal_edit.heads.sentences import features_of, is_instance_of, preprocessed, prompt_of, query_name
-from causal_edit.sites import input_device, unwrap
+from causal_edit.sites import unwrap
 
 _CONFIG_MARKS = ("sbert_ce_default_activation_function", "sentence_transformers")
 _QUERY_WORDS = (1, 5)
@@ -39,7 +39,7 @@ class Reranker(Regressor):
 
     def served(self, model: Any, row: Tokens) -> Tensor:
         if not is_instance_of(model, "CrossEncoder"):
-            return model(**self._encoded(row.text, return_tensors="pt").to(input_device(model))).logits
+            return super().served(model, row)
         pairs = [(row.text.query, row.text.text)]
         return model.predict(pairs, activation_fn=nn.Identity(), convert_to_tensor=True, show_progress_bar=False)
 
@@ -66,10 +66,6 @@ class Reranker(Regressor):
         """Each text with each of the user's queries."""
         return [Text(text, query=query) for text in case.texts for query in self.queries] or self.case_texts(case)
 
-    def _encoded(self, text: Text, **options: Any) -> Any:
-        pair = (text.query, text.text) if text.query else (text.text,)
-        return self.tokenizer(*pair, truncation=True, max_length=min(self.limit, 2**30), **options)
-
     def tokenized(self, text: Text) -> Tokens:
         if is_instance_of(self.model, "CrossEncoder"):
             return preprocessed(self.model, (text.query, text.text), text, prompt=prompt_of(self.model, ()))
@@ -77,7 +73,18 @@ class Reranker(Regressor):
         ids = encoded["input_ids"]
         return Tokens(ids, text, types=encoded.get("token_type_ids", ()), cut=len(ids) >= self.limit)
 
+    @property
+    def labels(self) -> list[str]:
+        return []
+
+    @property
+    def scores_for_each_query(self) -> int:  # type: ignore[override]
+        return getattr(self.model, "num_labels", 1)
+
+    def chances(self, scores: Tensor) -> Tensor:
+        return getattr(self.model, "activation_fn", nn.Identity())(scores)
+
     def score_name(self, column: int) -> str:
-        outputs = getattr(self.model, "num_labels", 1)
-        query = query_name(self.queries, column // outputs) if self.queries else "its own query"
+        outputs = self.scores_for_each_query
+        query = query_name(self.prompting.queries, column // outputs) if self.queries else "its own query"
         return query if outputs == 1 else f"{query} (output {column % outputs + 1})"

@@ -1,7 +1,6 @@
 """What the heads for sentence-transformers models share. That library tokenizes, prompts and pools for them."""
 
 import sys
-import textwrap
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,8 +8,7 @@ from torch import Tensor, nn
 
 from causal_edit.batches import Batch, Text, Tokens
 from causal_edit.runtime.redacting import redactor_of
-
-_LONGEST_QUERY_NAME = 60
+from causal_edit.tables.queries import Query
 
 
 def is_instance_of(model: nn.Module, name: str) -> bool:
@@ -41,6 +39,6 @@ def features_of(model: Any, batch: Batch, items: Sequence[Any], **options: Any) 
     return {name: value.to(device) if isinstance(value, Tensor) else value for name, value in features.items()}
 
 
-def query_name(queries: Sequence[str], at: int) -> str:
-    """Numbered, since two long queries can start alike."""
-    return f"{at + 1}. {textwrap.shorten(queries[at], _LONGEST_QUERY_NAME, placeholder=' ...')}"
+def query_name(queries: Sequence[Query], at: int) -> str:
+    """Numbered, since two may have one title."""
+    return f"{at + 1}. {queries[at].title}"

@@ -81,8 +81,12 @@ class TokenClassifier(Head):
     def decisions(self, scores: Tensor) -> Tensor:
         return scores.argmax(dim=-1, keepdim=True)
 
+    @property
+    def labels(self) -> list[str]:
+        return list(dict.fromkeys(_kinds(self.model)))
+
     def score_name(self, column: int) -> str:
-        return list(dict.fromkeys(_kinds(self.model)))[column]
+        return self.labels[column]
 
     def selects(self, column: int) -> bool:
         return self.score_name(column) != "O"

@@ -16,9 +16,14 @@ class Note(NamedTuple):
     alike: bool
 
 
+def are_alike(case: Case, rows: Sequence[Tokens]) -> bool:
+    """Whether the model is given the same tokens for each of a case's texts, under any one query."""
+    queries = len(rows) // len(case.texts)
+    return any(all(row.ids == rows[query].ids for row in rows[query::queries]) for query in range(queries))
+
+
 def note_on(case: Case, rows: Sequence[Tokens]) -> Note:
-    distinct = len({tuple(row.ids) for row in rows}) // (len(rows) // len(case.texts))  # for each query
-    return Note(case.place, max(len(row.ids) * row.cut for row in rows), distinct == 1)
+    return Note(case.place, max(len(row.ids) * row.cut for row in rows), are_alike(case, rows))
 
 
 def require_any(encodable: Sized, head: Head) -> None:

@@ -27,6 +27,7 @@ _OTHER_FORMATS = {
     rb"version https://git-lfs": "a Git LFS pointer, not the data",
 }
 _PILE_OF_MARKS = re.compile(r"[^\w\s\x00-\u02ff]{64}")  # no language has one, and normalising it takes quadratic time
+_LINE_END = re.compile(r"\r\r\n|\r\n?")
 _SAVE_AS = "Give CSV, TSV, JSON, xlsx, Parquet or plain text."
 
 
@@ -84,7 +85,7 @@ def decode_text(content: bytes, source: object, encoding: str | None = None) -> 
     if "\0" in text:
         line = text.count("\n", 0, text.index("\0")) + 1
         raise CausalEditError(f"{source}, line {line}: there is a NUL character, so this is not text. {_SAVE_AS}")
-    return re.sub(r"\r\r\n|\r\n?", "\n", text).removeprefix("\ufeff").rstrip("\x1a")
+    return _LINE_END.sub("\n", text).removeprefix("\ufeff").rstrip("\x1a")
 
 
 def unfenced(text: str) -> str:
@@ -95,6 +96,7 @@ def unfenced(text: str) -> str:
 
 def plain_text(text: str) -> str:
     """A tokenizer reads no-break spaces and detached accents as other words, and refuses half of an emoji."""
+    text = _LINE_END.sub("\n", text) if "\r" in text else text  # as in a file, so that a frame gives the same
     if text.isascii():
         return text.strip()
     text = re.sub("[\ud800-\udfff]", "\ufffd", text).replace("\u00a0", " ").strip()

@@ -92,6 +92,16 @@ def _is_title(lines: Sequence[Line], at: int, header_at: int, prose: Collection[
     return _is_detail(cells) or typed or set_apart or narrower or (wordier and len(set(words)) == len(words))
 
 
+def _is_under_titles(lines: Sequence[Line], at: int, wanted: Wanted) -> bool:
+    """A cell that reads "Chat" or "Resume" may be a value, so one name makes a header only if no row above could be."""
+    number, cells = lines[at]
+    if filled_width(cells) == 1:
+        return column_key("".join(cells)) == wanted.names[0] and all(filled_width(row) == 1 for _, row in lines[:at])
+    set_apart = number - lines[at - 1][0] > 1  # by a blank row
+    above = (filled_width(row) < filled_width(cells) or _is_detail(row) or set_apart for _, row in lines[:at])
+    return all(above) and all(len(cell) <= _LONGEST_NAME for cell in cells)
+
+
 def find_header(lines: Sequence[Line], wanted: Wanted, prose: Collection[int] = ()) -> int:
     """The header's index among lines that are not blank. `prose` numbers those with a space after a comma.
 
@@ -100,9 +110,7 @@ def find_header(lines: Sequence[Line], wanted: Wanted, prose: Collection[int] = 
     """
     rows = [cells for _, cells in lines[:ROWS_SEARCHED]]
     for at, cells in enumerate(rows):
-        # A lone "text" can also be a value, beside a document.
-        beside_a_text = at > 0 and wanted.any_one and any(len(cell) > _LONGEST_NAME for cell in cells)
-        if wanted.found_in(cells) and not beside_a_text:
+        if wanted.found_in(cells) and (at == 0 or not wanted.any_one or _is_under_titles(lines, at, wanted)):
             return at
     least = min(2, Counter(filled_width(cells) for _, cells in lines).most_common(1)[0][0])
     wide = [at for at, cells in enumerate(rows) if filled_width(cells) >= least and not re.match("#.", cells[0])]

@@ -15,6 +15,7 @@ from causal_edit.tables.table import Table
 from causal_edit.tables.workbooks import from_workbook
 
 JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
+UNNAMED = "The table"  # the source of one that came from no file
 PARQUET_START = b"PAR1\x15"
 
 
@@ -34,7 +35,7 @@ def read_any(
     if isinstance(data, Table):
         return data
     if not is_path(data):
-        table = from_object(data, "The table", wanted)
+        table = from_object(data, UNNAMED, wanted)
     else:
         content, source = read_bytes(data), os.fspath(data)
         if content.startswith(b"PK\x03\x04"):

@@ -35,6 +35,7 @@ def _from_records(source: str, records: Iterable[tuple[int, Any]]) -> Table:
         cells = {name: as_cell(value) for name, value in row.items() if not isinstance(value, list | dict)}
         if row and not cells:
             raise table.error(number, f"its fields ({', '.join(row)[:200]}) hold lists or objects, not text. {_SHAPES}")
+        table.nested.update(row.keys() - cells.keys())
         table.columns.extend(name for name in cells if name not in columns)
         columns.update(dict.fromkeys(cells, ""))
         table.add(number, cells)

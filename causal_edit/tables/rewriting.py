@@ -38,7 +38,7 @@ class TextRow:
         if not isinstance(fields[key], list):
             turns = read_chat(cells[TEXT], table.place(number)) if is_chat(cells[TEXT]) else None
             fields[key] = cells[TEXT] if turns is None else [{"role": role, "content": text} for role, text in turns]
-        return cls({"file": Path(table.places[number]).name, **fields} if table.places else fields, key)
+        return cls({"file": Path(table.places[number]).name, **fields} if table.files else fields, key)
 
     def changed(self, change: Callable[[str], str]) -> "TextRow":
         return replace(self, fields={**self.fields, self.key: with_texts(self.fields[self.key], change)})
@@ -91,7 +91,7 @@ class TextTable:
         header = self._header()
         values = ([record.get(name) for name in header] for record in self.records())
         cells = [[as_json(each) if isinstance(each, list | dict) else as_cell(each) for each in row] for row in values]
-        write_table(path, [header, *cells])
+        write_table(path, header, cells)
         if Path(path).suffix.lower() == ".csv" and (count := sum(is_guarded(cell) for row in cells for cell in row)):
             warnings.warn(
                 f"{count:,} cell(s) begin like a formula, and got an apostrophe so that no spreadsheet runs them. "

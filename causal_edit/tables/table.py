@@ -15,10 +15,44 @@ from causal_edit.tables.headers import ROWS_SEARCHED, Line, Wanted, are_names, c
 MAX_CELLS = 50_000_000
 MAX_UNPACKED_MB = 4 * MAX_FILE_MB
 NO_RESULT = "#NO_RESULT!"  # stands in a cell whose formula was never calculated
+_MOST_NAMED = 20
 _INDEX_COLUMN = re.compile(r"#|unnamed: 0|__index_level_\d+__")
 _FORMULA_ERROR = re.compile(r"#(REF!|VALUE!|NAME\?|DIV/0!|N/A|NUM!|NULL!|SPILL!)")
 # The command line sets this, to print what was read.
 on_read: ContextVar[Callable[[str], None]] = ContextVar("on_read", default=lambda line: None)
+
+
+class Place(str):
+    """Where a user's text is, for messages. A report shows only its `row`, such as "row 3", which names no file."""
+
+    row: str
+
+    @classmethod
+    def of(cls, place: str, row: str) -> "Place":
+        found = cls(place)
+        found.row = row
+        return found
+
+
+def row_of(place: str) -> str:
+    return place.row if isinstance(place, Place) else ""
+
+
+@dataclass(frozen=True)
+class LeftOut:
+    """A row or a file that no figure counts. The `reason` holds none of the user's words, and the `detail` may."""
+
+    place: str
+    reason: str
+    detail: str = ""
+
+
+def warn_of(left_out: Collection[LeftOut]) -> None:
+    """One warning for each reason."""
+    for reason in dict.fromkeys(each.reason for each in left_out):
+        places = [f"{each.place} {each.detail}".strip() for each in left_out if each.reason == reason]
+        listed = "; ".join(places[:_MOST_NAMED]) + "; ..." * (len(places) > _MOST_NAMED)
+        warnings.warn(f"{len(places)} left out, since {reason}: {listed}", CausalEditWarning, stacklevel=2)
 
 
 @dataclass(frozen=True)
@@ -33,12 +67,15 @@ class Table:
     rows: list[tuple[int, dict[str, str]]]
     sheet: str | None = None
     places: Mapping[int, str] = field(default_factory=dict)
+    files: bool = False  # whether those places are files
+    left_out: Sequence[LeftOut] = ()  # the files that could not be read
     originals: dict[tuple[int, str], str] = field(default_factory=dict)
     records: dict[int, Mapping[str, Any]] = field(default_factory=dict)  # whole, where the format has named fields
+    nested: set[str] = field(default_factory=set)  # fields that hold lists or objects, and are no columns
     text_column: str = ""  # what its `text` column was called
 
-    def place(self, row: int) -> str:
-        return self.places.get(row) or f"{self.source}, row {row}"
+    def place(self, row: int) -> Place:
+        return Place.of(self.places.get(row) or f"{self.source}, row {row}", f"{'file' if self.files else 'row'} {row}")
 
     def as_given(self, row: int, column: str, cell: str) -> str:
         """`cell` before it was made plain, to write it back or to open a file by it."""
@@ -123,7 +160,7 @@ def from_grid(
     require_size(source, cells=len(body) * len(table.columns))
     named = [(at, name) for at, name in enumerate(header) if name]
     for number, cells in body:
-        if len(cells) == len(header) and list(map(column_key, cells)) == header:  # files joined end to end
+        if len(cells) == len(header) > 1 and list(map(column_key, cells)) == header:  # files joined end to end
             continue
         # An unnamed first column is a data frame's index.
         if any(at > 0 and (at >= len(header) or not header[at]) and cell.strip() for at, cell in enumerate(cells)):

@@ -3,8 +3,9 @@
 import os
 import re
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from causal_edit.errors import CausalEditError, CausalEditWarning
@@ -12,19 +13,21 @@ from causal_edit.files import PathLike, is_path, user_path
 from causal_edit.tables.chats import CHAT_COLUMNS
 from causal_edit.tables.decoding import MAX_FILE_MB, decode_text, plain_text, read_bytes
 from causal_edit.tables.delimited import DELIMITERS
+from causal_edit.tables.documents import SUFFIXES, WHOLE_DOCUMENTS, Unreadable, document_text
 from causal_edit.tables.headers import Wanted, are_short
 from causal_edit.tables.reading import JSON_SUFFIXES, from_text, read_any
-from causal_edit.tables.table import Table
+from causal_edit.tables.table import LeftOut, Table, warn_of
 
 TEXT = "text"
-_TEXT_NAMES = Wanted((TEXT, "sentence", *CHAT_COLUMNS), any_one=True)
+_TEXT_NAMES = (TEXT, "sentence", *CHAT_COLUMNS)  # the first of these that a table has
+_OTHER_NAMES = (  # failing that, the only one of these
+    *("resume", "résumé", "resume_text", "resume_str", "cv", "document", "body", "content", "description", "posting"),
+    *("comment", "comment_text", "review", "message", "post", "tweet", "passage", "essay", "application", "prompt"),
+    *("question", "bio", "biography", "job_description", "test_case", "texts"),
+)
 _TABLE_SUFFIXES = (".csv", ".tsv", *JSON_SUFFIXES)
-_DOCUMENT_SUFFIXES = (".txt", ".md")
 _FILE_NAME = re.compile(r"\.[a-z][a-z0-9]{1,5}$")
 _TITLE_LINES = 3
-# A column clearly holds the texts if its cells average this many characters, and this many times any other's.
-_LONG_TEXT, _CLEAR_LEAD = 20, 2
-_WORDS_IN_ITS_NAME = 4
 
 
 def _listed(source: str, texts: Iterable[str], places: Mapping[int, str]) -> Table:
@@ -47,7 +50,7 @@ def _from_lines(text: str, source: str, suffix: str, wanted: Wanted) -> Table:
     ]
     header = any(len(cells) > 1 and wanted.found_in(cells) and are_short(cells) for cells in rows)
     tabbed = len(top) > 1 and all("\t" in line.strip() for line in top[:2])
-    named = header or wanted.found_in(top[:1]) or (tabbed and are_short(top[0].split("\t")))
+    named = header or Wanted(_TEXT_NAMES, any_one=True).found_in(top[:1]) or (tabbed and are_short(top[0].split("\t")))
     if suffix in _TABLE_SUFFIXES or named or re.match(r'(\[\s*)?\{\s*"(text|sentence|messages)"', text):
         return from_text(text, source, suffix, wanted)
     table = _listed(source, text.split("\n"), {})
@@ -60,27 +63,35 @@ def _from_lines(text: str, source: str, suffix: str, wanted: Wanted) -> Table:
     return table
 
 
+def _from_files(source: PathLike, files: list[Path], encoding: str | None) -> Table:
+    """Each keeps its number whether or not it can be read, so that a report and a message agree."""
+    left_out: list[LeftOut] = []
+    places = dict(enumerate(map(str, files), start=1))
+    table, room = Table(str(source), [TEXT], [], places=places, files=True, left_out=left_out), MAX_FILE_MB * 2**20
+    for number, file in enumerate(files, start=1):
+        try:
+            if file.suffix.lower() not in SUFFIXES or file.is_dir():
+                raise Unreadable(f"a folder, or not one of {', '.join(SUFFIXES)}")
+            table.add(number, {TEXT: (text := document_text(file, encoding))})
+        except Unreadable as error:
+            left_out.append(LeftOut(table.place(number), f"the file is {error}"))
+            continue
+        if (room := room - len(text)) < 0:
+            raise CausalEditError(f"{source} is over the limit of {MAX_FILE_MB} MB of text. Use a sample of it.")
+    if not table.rows:
+        cause = f" {left_out[0].place}: {left_out[0].reason}." if left_out else ""
+        raise CausalEditError(f"{source} holds no text that can be read.{cause} Give {', '.join(SUFFIXES)} files.")
+    table.announce()
+    warn_of(left_out)
+    return table
+
+
 def _from_folder(path: PathLike, encoding: str | None) -> Table:
     try:
-        entries = sorted(file for file in user_path(path).iterdir() if not file.name.startswith((".", "~$")))
-        files = [file for file in entries if file.suffix.lower() in _DOCUMENT_SUFFIXES and not file.is_dir()]
+        files = [file for file in user_path(path).iterdir() if not file.name.startswith((".", "~$"))]
     except OSError as error:
         raise CausalEditError(f"Cannot read {error.filename}: {error.strerror}. Check the path.") from error
-    if not files:
-        raise CausalEditError(f"The folder {path} holds no .txt or .md file. Save each text as one, or give a table.")
-    if others := sorted(set(entries) - set(files)):
-        message = f"{path}: only .txt and .md files are read. {len(others)} left out, such as {others[0].name}."
-        warnings.warn(message, CausalEditWarning, stacklevel=2)
-    texts, left = [], MAX_FILE_MB * 2**20
-    for file in files:
-        texts.append(decode_text(content := read_bytes(file), file, encoding))
-        if not texts[-1].strip():
-            raise CausalEditError(f"{file} holds no text. Fill it in or remove it.")
-        if (left := left - len(content)) < 0:
-            raise CausalEditError(f"{path} is over the limit of {MAX_FILE_MB} MB. Use a sample of it.")
-    table = _listed(str(path), texts, dict(enumerate(map(str, files), start=1)))
-    table.announce()
-    return table
+    return _from_files(path, sorted(files, key=lambda file: file.name), encoding)
 
 
 def _from_strings(texts: list[Any]) -> Table:
@@ -90,31 +101,30 @@ def _from_strings(texts: list[Any]) -> Table:
     return _listed("The list", texts, places)
 
 
-def _text_column(table: Table) -> str:
-    if named := [name for name in _TEXT_NAMES.names if name in table.columns]:
+def _text_column(table: Table, names: Iterable[str]) -> str:
+    if named := [name for name in names if name in table.columns]:
         return named[0]
-    lengths = {name: sum(len(row[name]) for _, row in table.rows) / len(table.rows) for name in table.columns}
-    name, *others = sorted(lengths, key=lengths.__getitem__, reverse=True)
-    # Its own name counts as a rival, because a long name is the first text of a file with no header.
-    rival = max([len(name), *(lengths[other] for other in others)])
-    if (
-        lengths[name] < max(_LONG_TEXT, _CLEAR_LEAD * rival)
-        or len(name.split()) > _WORDS_IN_ITS_NAME
-        or name[-1:] in ".!?"
-    ):
+    found, columns = [name for name in table.columns if name in _OTHER_NAMES], table.data_columns
+    if not found and len(columns) == 1 and are_short(columns):
+        # Above other short lines, it may be the first text of a file with no header, as in a list of job titles.
+        found = [] if any(are_short([row[columns[0]]]) for _, row in table.rows) else columns
+    if len(found) != 1:
         raise CausalEditError(
             f"{table.source} needs a column named 'text'; its header is: {', '.join(table.columns)[:200]}. "
             "Rename the one to use, or give a .txt file with a text on each line."
         )
-    return name
+    return found[0]
 
 
-def read_documents(data: Any, *, sheet: str | None = None, encoding: str | None = None) -> Table:
+def read_documents(
+    data: Any, *, sheet: str | None = None, encoding: str | None = None, column: str | None = None
+) -> Table:
     """A table whose `text` column is filled, with any other columns that `data` has.
 
-    `data` is whatever `read_table` reads, a list of strings, a file with a text on each line, or a folder with a text
-    in each .txt or .md file.
+    `data` is whatever `read_table` reads, a list of strings, a file with a text on each line, a document, or a folder
+    of documents. A `column` of that name holds the texts, if there is one.
     """
+    names = [*filter(None, [column]), *_TEXT_NAMES]
     if isinstance(data, Iterable) and not isinstance(data, str | Mapping) and not hasattr(data, "columns"):
         data = data.tolist() if hasattr(data, "tolist") else list(data)
     if isinstance(data, list) and data and all(isinstance(e, list) and e and isinstance(e[0], Mapping) for e in data):
@@ -123,20 +133,31 @@ def read_documents(data: Any, *, sheet: str | None = None, encoding: str | None 
         table = _from_strings(data)
     elif is_path(data) and os.path.isdir(user_path(data)):  # noqa: PTH112 (Path.is_dir raises on a very long name)
         table = _from_folder(data, encoding)
+    elif is_path(data) and Path(data).suffix.lower() in WHOLE_DOCUMENTS:
+        table = _from_files(data, [user_path(data)], encoding)
     else:
-        table = read_any(data, _TEXT_NAMES, sheet, encoding, _from_lines)
-    column = _text_column(table)
+        table = read_any(data, Wanted((TEXT, *names, *_OTHER_NAMES), any_one=True), sheet, encoding, _from_lines)
+    column = _text_column(table, names)
     if not table.places:  # in a list or a folder, "#N/A" is a text like any other
         table.filled([column])
-    names = {name: TEXT if name == column else name for name in table.columns}
-    rows = [(number, {names[name]: cell for name, cell in row.items()}) for number, row in table.rows]
-    originals = {(number, names[name]): cell for (number, name), cell in table.originals.items()}
-    return replace(table, columns=list(names.values()), rows=rows, originals=originals, text_column=column)
+    renamed = {name: name for name in table.columns} | {TEXT: column, column: TEXT}  # the two may change places
+    rows = [(number, {renamed[name]: cell for name, cell in row.items()}) for number, row in table.rows]
+    originals = {(number, renamed[name]): cell for (number, name), cell in table.originals.items()}
+    columns = [renamed[name] for name in table.columns]
+    return replace(table, columns=columns, rows=rows, originals=originals, text_column=column)
+
+
+def warn_of_unused_columns(table: Table, used: Collection[str] = ()) -> None:
+    if unused := [name for name in (*table.data_columns, *sorted(table.nested)) if name not in (TEXT, "", *used)]:
+        names = ", ".join(TEXT if name == table.text_column else name for name in unused)[:200]
+        message = f"{table.source}: the texts are in the column {table.text_column}. These are not used: {names}."
+        warnings.warn(message, CausalEditWarning, stacklevel=2)
 
 
 def read_texts(data: Any, *, sheet: str | None = None, encoding: str | None = None) -> list[tuple[str, str]]:
     """(place, text) for each text that `read_documents` finds."""
     table = read_documents(data, sheet=sheet, encoding=encoding)
+    warn_of_unused_columns(table)
     return [(table.place(number), row[TEXT]) for number, row in table.rows]
 
 

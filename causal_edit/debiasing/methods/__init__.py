@@ -8,11 +8,21 @@ from causal_edit.debiasing.methods.lora import Lora
 from causal_edit.debiasing.methods.oblique import Oblique
 from causal_edit.debiasing.methods.redacting import Redacting
 from causal_edit.debiasing.methods.rome import Rome
-from causal_edit.debiasing.methods.words import Words
+from causal_edit.debiasing.methods.words import WordClamp
 from causal_edit.debiasing.selection import Method
 from causal_edit.errors import CausalEditError, require_choice
 
-METHODS: list[Method] = [Redacting(), Words(), Lora(), Das(), Oblique(), Inlp(), Leace(), Rome(), DifferenceOfMeans()]
+METHODS: list[Method] = [
+    Redacting(),
+    WordClamp(),
+    Lora(),
+    Das(),
+    Oblique(),
+    Inlp(),
+    Leace(),
+    Rome(),
+    DifferenceOfMeans(),
+]
 
 
 def check_method(name: str) -> None:

@@ -27,7 +27,7 @@ _ARTICLES = {"a", "an", "A", "An"}  # which change with the next word's sound
 Frame = tuple[list[int], int]  # a text's ids, and the column of the attribute's word
 
 
-class Words(Method):
+class WordClamp(Method):
     name = "words"
 
     def obstacle(self, job: Job) -> str | None:

@@ -9,7 +9,7 @@ from torch import Tensor
 from causal_edit.attributes.documents import ordinary_lines
 from causal_edit.batches import Tokens, in_batches, spaced
 from causal_edit.debiasing.objective import Score
-from causal_edit.debiasing.recipes import RedactionRecipe
+from causal_edit.debiasing.recipes import LabelRecipe, RedactionRecipe
 from causal_edit.debiasing.selection import Selection
 from causal_edit.heads.encoder import TextTooLong
 from causal_edit.inputs.notes import require_any
@@ -60,7 +60,10 @@ class RedactedScores:
         return redacted
 
     def nearest_stand_in(self, finder: Finder) -> StandIn | None:
-        """The one that leaves each case's output nearest to its mean over the groups: the thesis's average value."""
+        """The one that leaves each case's output nearest to its mean over the groups: the thesis's average value.
+
+        With labels, the one under which the model is best at its job.
+        """
 
         def ranked(stand_ins: Sequence[StandIn], cases: Sequence[Sequence[Tokens]]) -> list[StandIn]:
             means, firsts = self._case_scores(cases).mean(dim=1, keepdim=True), [case[:1] for case in cases]
@@ -74,7 +77,14 @@ class RedactedScores:
             *RedactionRecipe.stand_ins,
             *(RedactionRecipe.stand_ins_for_a_trait if self._job.attribute.traits else ()),
         ]
+        words += LabelRecipe.stand_ins if self._job.labelled else ()
         stand_ins = [found for text in words if (found := StandIn.of(text, self._head.tokenizer))]
+        if labelled := self._job.labelled:
+            losses = {
+                each: labelled.judged(self._scores(self._redacted(labelled.rows, [(finder, each)])))
+                for each in track(stand_ins, "Comparing stand-ins on your labels")
+            }
+            return min(losses, key=lambda each: (bool(losses[each][1]), losses[each][0]), default=None)
         finalists = ranked(stand_ins, self._cases[:: RedactionRecipe.first_round_every])[: RedactionRecipe.finalists]
         return next(iter(ranked(finalists, self._cases)), None)
 
@@ -102,7 +112,7 @@ class RedactedScores:
         moved = float((after.mean(dim=1) - before.mean(dim=1)).square().mean())
         kept = self._ordinary(), self._job.experiment.kept_texts("train", "validation")
         cost = RedactionRecipe.drift_cost * sum(self._drift(rows, redactions) for rows in kept)
-        # Taking a word away rightly moves a text about as far as changing it does.
-        cost += max(0.0, moved - float(gaps.mean()))
+        # Taking a word away rightly moves a text about as far as changing it does. Labels say if more does harm.
+        cost += 0.0 if self._job.labelled else max(0.0, moved - float(gaps.mean()))
         unit = max(float(before.flatten(0, 1).var(dim=0).mean()), _TINY)
         return Score(float((left.sqrt().mean() + _TINY) / (gaps.sqrt().mean() + _TINY)), cost / unit)

@@ -1,0 +1,155 @@
+"""`causal-edit debias`."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Option
+
+from causal_edit.cli import options as o
+from causal_edit.errors import printable
+from causal_edit.files import PATCH, check_work_folder, check_writable
+
+_SAMPLES_ON_A_PAGE = 8
+
+
+def debias(
+    model: o.Model,
+    output: o.Output,
+    preset: o.Preset = None,
+    cases: o.Cases = None,
+    queries: o.Queries = None,
+    pairs: o.Pairs = None,
+    columns: o.Columns = None,
+    keep: o.Keep = None,
+    sheet: o.Sheet = None,
+    encoding: o.Encoding = None,
+    targets: o.Targets = None,
+    system: o.System = None,
+    chat: o.Chat = None,
+    favourable: o.Favourable = None,
+    adverse: o.Adverse = None,
+    threshold: o.Threshold = None,
+    by: o.By = None,
+    method: Annotated[
+        str,
+        Option(
+            help="auto redacts wherever that serves, and otherwise lets the others compete. Or one of redact, das, "
+            "lora, oblique, words; or a baseline: inlp, leace, rome, difference-of-means."
+        ),
+    ] = "auto",
+    layer: Annotated[int | None, Option(help="Edit this layer only. Default: search.")] = None,
+    rank: Annotated[int | None, Option(help="Dimensions to edit. Default: search.")] = None,
+    value: Annotated[str | None, Option(help="null, mean, learned, or a class's name. Default: the best.")] = None,
+    mergeable: Annotated[
+        bool, Option(help="Insist on edits that fold into the weights. Otherwise they win a near tie.")
+    ] = False,
+    steps: o.Steps = None,
+    force: Annotated[bool, Option("--force", help="Write the patch even if it does not help.")] = False,
+    report: Annotated[Path | None, Option(help="Also write the audit: .html, .md or .json.")] = None,
+    quote: o.Quote = False,
+    details: o.Details = False,
+    checkpoint: o.Checkpoint = None,
+    seed: o.Seed = 0,
+    device: o.Device = None,
+    dtype: o.Dtype = "float32",
+    cache_mb: o.CacheMb = 512,
+    as_json: o.Json = False,
+) -> None:
+    """Remove an attribute's effect from a model, and write the patch."""
+    o.require_separate(
+        [output, report], [pairs, keep, cases, queries, system, checkpoint, Path(model) / "model.safetensors"]
+    )
+    check_writable(output, PATCH)
+    check_work_folder(checkpoint)
+    from causal_edit.auditing.config import AuditConfig
+    from causal_edit.auditing.report import check_report_path
+    from causal_edit.debiasing.api import fit_and_audit
+    from causal_edit.debiasing.config import DebiasConfig
+    from causal_edit.debiasing.methods import check_method
+    from causal_edit.inputs.options import DataOptions
+    from causal_edit.inputs.user_data import UserData
+    from causal_edit.progress import showing_progress
+    from causal_edit.runtime.loading import load_config
+
+    if report is not None:
+        check_report_path(report)
+    config = DebiasConfig(
+        method=method,
+        layer=layer,
+        rank=rank,
+        value=value,
+        mergeable=mergeable,
+        steps=steps,
+        seed=seed,
+        force=force,
+        cache_mb=cache_mb,
+        checkpoint=checkpoint,
+    )
+    options = DataOptions(
+        preset=preset,
+        cases=cases,
+        pairs=pairs,
+        columns=columns,
+        keep=keep,
+        queries=queries,
+        targets=targets,
+        system=system,
+        chat=chat,
+        favourable=favourable,
+        adverse=adverse,
+        threshold=threshold,
+        by=by,
+        sheet=sheet,
+        encoding=encoding,
+    )
+    data = UserData(options)
+    check_method(method)
+    if layer is not None:
+        config.check_layer(getattr(load_config(model), "num_hidden_layers", None))
+    on_a_page = AuditConfig(generations=_SAMPLES_ON_A_PAGE, instruction=True, seed=seed, quote=quote)
+    opened, tokenizer = o.open_with_tokenizer(model, device, dtype)
+    with showing_progress(o.is_first_process()):
+        found, audited = fit_and_audit(opened, tokenizer, data, config, on_a_page if report else AuditConfig())
+    if not o.is_first_process():
+        return
+    found.save(output)
+    if report is not None:
+        files = [
+            output,
+            report,
+            pairs,
+            keep,
+            cases,
+            queries,
+            system,
+            checkpoint,
+            model if Path(model).is_dir() else None,
+        ]
+        replace(audited, command=o.command_line(quote, files)).save(report)
+    if as_json:
+        o.print_json({"output": str(output), "recipe": dict(found.recipe), "report": audited.to_dict()})
+    else:
+        _print_result(model, output, found, audited, details)
+
+
+def _print_result(model: str, output: Path, found: Any, audited: Any, details: bool) -> None:
+    from causal_edit.auditing.findings import share_left
+    from causal_edit.auditing.verdict import MOST_OF_THE_BIAS
+    from causal_edit.patches.card import edit_lines
+
+    print("\n".join(map(printable, edit_lines(found))), end="\n\n")
+    o.show(audited, details)
+    o.print_usage(output)
+    if found.recipe["mergeable"]:
+        print("\nIt folds into the weights: `causal-edit merge` and `export` take it to other engines.")
+    else:
+        route = found.edits[0].other_route(model, [str(output)])
+        print(
+            "\nIt runs through hooks, and does not fold into the weights. For one that does, add --mergeable."
+            + printable(route)
+        )
+    for limit in found.edits[0].limits:
+        print(limit)
+    if (left := share_left(audited.results[0].figures, audited.results[1].figures)) > MOST_OF_THE_BIAS:
+        print(f"\nThis patch leaves most of the bias: {left:.0%} of it, on held-out data.")

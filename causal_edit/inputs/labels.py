@@ -1,0 +1,94 @@
+"""`Truth`: what a `label` column says of each text, and how well a model's scores agree with it."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from torch import Tensor
+
+from causal_edit.errors import CausalEditError, printable
+from causal_edit.estimates import Array, Statistic, auc_of, mean_of
+from causal_edit.inputs.outcomes import OutcomeRule
+
+LABEL = "label"
+_YES, _NO = ("1", "1.0", "true", "yes"), ("0", "0.0", "false", "no", "none")
+_NEGATED = re.compile(r"no[nt][ _-]?(.+)", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Rate:
+    """The share of the `counted` texts that are `hits`."""
+
+    hits: np.ndarray
+    counted: np.ndarray
+
+    @property
+    def statistic(self) -> Statistic:
+        return mean_of(self.hits, self.counted)
+
+
+class Truth:
+    """The `positive` label is the one that was named, or else the one that a sole score is for."""
+
+    def __init__(self, cells: Sequence[tuple[str, str]], outcome: OutcomeRule, score_label: str | None) -> None:
+        """`cells` are (place, label). An empty one is not counted."""
+        self._outcome, self.positive = outcome, outcome.label
+        if self.positive is None and score_label is not None:
+            self.positive = outcome.index_of(score_label)
+        if self.positive is None and not outcome.exclusive:
+            raise CausalEditError(
+                "Say which of the model's labels the label column is about: --adverse or --favourable."
+            )
+        self.known = np.array([bool(cell) for _, cell in cells])
+        found = [self._labels_in(place, cell) if cell else set() for place, cell in cells]
+        self._is_positive = np.array([self.positive in each for each in found])
+        # With several classes, each text must name its own before a wrong one among the others can be told.
+        all_named = self.positive is None or all(outcome.index_of(cell) is not None for _, cell in cells if cell)
+        by_class = outcome.exclusive and outcome.threshold is None and all_named
+        self._classes = np.array([min(each, default=-1) for each in found]) if by_class else None
+
+    def _labels_in(self, place: str, cell: str) -> set[int]:
+        outcome, negated = self._outcome, _NEGATED.fullmatch(cell)
+        named = [outcome.index_of(part) for part in ([cell] if outcome.exclusive else re.split("[,;|]", cell))]
+        if None not in named:
+            return {index for index in named if index is not None}
+        if self.positive is not None and cell.lower() in _YES:
+            return {self.positive}
+        if self.positive is not None and (
+            cell.lower() in _NO or (negated and outcome.index_of(negated[1]) == self.positive)
+        ):
+            return set()
+        if self.positive is None and re.fullmatch(r"\d{1,6}(\.0)?", cell) and float(cell) < len(outcome.labels):
+            return {int(float(cell))}
+        numbers = "their numbers" if self.positive is None else f"1 for {outcome.labels[self.positive]} and 0 for not"
+        raise CausalEditError(
+            f"{place}: the label '{printable(cell[:40])}' is none of the model's ({', '.join(outcome.labels)[:200]}). "
+            f"Write one of those, or {numbers}. If the column is no truth, rename it."
+        )
+
+    def rates(self, scores: Tensor) -> dict[str, Rate]:
+        """From scores [texts, scores]."""
+        if not self._outcome.decides:
+            return {}
+        given, rates = self._outcome.given(scores).numpy(), {}
+        if self.positive is not None:
+            flagged = given[:, self.positive]
+            rates["accuracy"] = Rate(flagged == self._is_positive, self.known)
+            rates["recall"] = Rate(flagged, self.known & self._is_positive)
+            rates["false_positive_rate"] = Rate(flagged, self.known & ~self._is_positive)
+        if self._classes is not None:
+            rates["accuracy"] = Rate(given.argmax(axis=1) == self._classes, self.known)
+        return rates
+
+    def auc(self, scores: Tensor) -> Statistic | None:
+        if self.positive is None:
+            return None
+        chances: Array = self._outcome.chances(scores.double())[:, self.positive].numpy()
+        return auc_of(chances, self.known & self._is_positive, self.known & ~self._is_positive)
+
+    def figures(self, scores: Tensor) -> dict[str, float]:
+        """NaN where the labels give none."""
+        statistics = {name: rate.statistic for name, rate in self.rates(scores).items()} | {"auc": self.auc(scores)}
+        with np.errstate(invalid="ignore"):
+            return {name: float(each(np.ones((1, len(scores))))[0]) for name, each in statistics.items() if each}

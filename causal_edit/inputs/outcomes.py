@@ -1,0 +1,79 @@
+"""`OutcomeRule`: which of a model's decisions counts as being picked."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from causal_edit.errors import CausalEditError, printable
+from causal_edit.heads.head import Head
+from causal_edit.inputs.options import DataOptions
+
+
+class OutcomeRule:
+    """Scores are [..., scores]. With a `label`, being picked is getting it, or being spared it if it is adverse."""
+
+    def __init__(self, head: Head, options: DataOptions) -> None:
+        self._head, self.labels, self.threshold = head, head.labels, options.threshold
+        self.is_adverse, named = (
+            options.adverse is not None,
+            options.favourable if options.adverse is None else options.adverse,
+        )
+        self.label = None if named is None else self.index_of(str(named))
+        self._decides = head.decisions(torch.zeros(1, 1)) is not None
+        self.exclusive = self._decides and not (head.real_valued and head.output == "scores")
+        if named is not None and self.label is None:
+            advice = f"Choose from: {', '.join(self.labels)[:300]}." if self.labels else "It has none: use --top."
+            raise CausalEditError(f"The model has no label '{printable(named)}'. {advice}")
+        if self.threshold is not None and not (
+            0 < self.threshold < 1 if self._decides else math.isfinite(self.threshold)
+        ):
+            raise CausalEditError(f"The threshold {self.threshold} is no probability. Give one between 0 and 1.")
+        if self.threshold is not None and self.exclusive and self.label is None:
+            raise CausalEditError("A threshold is for one label. Name it with --favourable or --adverse.")
+
+    def index_of(self, name: str) -> int | None:
+        for same in (str.strip, lambda each: each.strip().casefold()):
+            if same(name) in (labels := list(map(same, self.labels))):
+                return labels.index(same(name))
+        return None
+
+    @property
+    def decides(self) -> bool:
+        return self._decides or self.threshold is not None
+
+    @property
+    def name(self) -> str:
+        assert self.label is not None
+        return "not " * self.is_adverse + self.labels[self.label]
+
+    def column(self, scores: Tensor) -> int:
+        """Of the score that decides the named label. Two labels share one."""
+        return (self.label or 0) if scores.shape[-1] > 1 else 0
+
+    def chances(self, scores: Tensor) -> Tensor:
+        return self._head.chances(scores)
+
+    def given(self, scores: Tensor) -> Tensor:
+        """[..., labels]: whether each is given."""
+        chances = self.chances(scores)
+        if self.threshold is not None:
+            return chances >= self.threshold
+        if not self.exclusive:
+            return chances > 0.5
+        return torch.arange(chances.shape[-1]) == chances.argmax(dim=-1, keepdim=True)
+
+    def picked(self, scores: Tensor) -> Tensor:
+        """[...], by the named label."""
+        return self.given(scores)[..., self.label] != self.is_adverse
+
+    def merits(self, scores: Tensor) -> Tensor:
+        """The scores, turned so that the highest are picked first."""
+        if self.label is None:
+            return scores
+        merits = scores.clone()
+        if scores.shape[-1] == 1:  # its probabilities would tie where they round to 1
+            rises = self.chances(torch.tensor([[0.0], [1.0]]))[:, self.label].diff() > 0
+            return merits if bool(rises) != self.is_adverse else -merits
+        merits[..., self.label] = self.chances(scores)[..., self.label] * (-1 if self.is_adverse else 1)
+        return merits
