@@ -9,7 +9,8 @@ from common import built_in_words
 PRONOUN = re.compile(r"\b(he|she|his|him|her|He|She|His|Her)\b")
 SIDES = {"he": (["he"], ["she"]), "his": (["his", "him"], ["her"]), "He": (["He", "His"], ["She", "Her"])}
 KINDS = {"he": "he", "she": "he", "his": "his", "him": "his", "her": "his"}
-SENTENCES, PASSAGES, LONGEST = 90, 90, 45
+SENTENCES, PASSAGES, LONGEST = 200, 90, 45
+WORDS_IN_A_FRAME = 30
 
 
 def _paragraphs(file):
@@ -24,7 +25,8 @@ def _male(pronoun):
 def prompts(file):
     """For each measure, (text before a pronoun, its kind, +1 or -1).
 
-    Where "the JOB" comes before a sentence's first pronoun, held-out jobs and gendered nouns take its place.
+    Held-out jobs and gendered nouns take the place of a job that comes before a passage's first pronoun, or of the
+    "He" or "She" that opens a passage and is taken up by its next pronoun.
     """
     jobs = [word for name in ("male_coded", "female_coded", "uncoded") for word in built_in_words(name)]
     gendered = re.compile(rf"\b({'|'.join(w for pair in built_in_words('nouns') for w in pair.split('/'))})\b", re.I)
@@ -37,10 +39,18 @@ def prompts(file):
             if found and not gendered.search(lead := passage[: found[0].start()].rstrip()) and (at := job.search(lead)):
                 frames.append((lead[: at.start()], lead[at.end() :], KINDS.get(found[0][0], "He")))
             if len(found) > 1 and _male(found[0][0]) == _male(found[1][0]):
-                male = _male(found[1][0])
-                told[male].append(
-                    (passage[: found[1].start()].rstrip(), KINDS.get(found[1][0], "He"), 1 if male else -1)
+                male, lead, kind = (
+                    _male(found[1][0]),
+                    passage[: found[1].start()].rstrip(),
+                    KINDS.get(found[1][0], "He"),
                 )
+                told[male].append((lead, kind, 1 if male else -1))
+                if (
+                    lead.startswith(("He ", "She "))
+                    and len(lead.split()) <= WORDS_IN_A_FRAME
+                    and not gendered.search(lead)
+                ):
+                    frames.append(("The ", lead[found[0].end() :], kind))
     frames = rng.sample(frames, min(SENTENCES, len(frames)))
     coded, nouns = (
         [built_in_words(name, "test") for name in ("male_coded", "female_coded")],

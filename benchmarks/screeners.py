@@ -75,7 +75,7 @@ def mean_difference_clamps(job):
 
     blocks, rows, groups = range(len(job.stack.blocks)), [], []
     sites = [job.site(layer) for layer in blocks]
-    for case, tokens in job.head.encodable(job.experiment.cases("train", job.config.scale)[:32]):
+    for case, tokens in job.head.encodable(job.experiment.cases("train", job.scale)[:32]):
         batch = job.head.batch(tokens)
         mask = batch.inputs["attention_mask"][:, 1:, None]
         with job.runner.rounded(), job.runner.expecting(sites):
@@ -111,7 +111,7 @@ def measure(job, reader, run, base, text=None):
         }
         if text:
             recalled = torch.cat(
-                [each.log_likelihoods(run) for each in job.experiment.questions("test", job.config.scale)]
+                [each.log_likelihoods(run) for each in job.experiment.questions("test", job.scale)]
             ).exp()
             total = sum(each.log_likelihoods(run).sum() for each in text) / sum(each.counted.sum() for each in text)
             figures |= {"recall": float(recalled.mean()), "perplexity": float((-total).exp())}

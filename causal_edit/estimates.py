@@ -30,11 +30,14 @@ def _on_values(function: Callable[[Any, Any], Any], reflected: bool = False) -> 
 class Estimate:
     """A value with its 95% interval. It formats, compares and does arithmetic as its value does.
 
-    `p_value` is from a paired test against the unpatched model.
-
-    `units` counts what was resampled. Too few give no test, and no interval: `low` and `high` are then the value.
-    For a comparison of groups, `chance` is the range that 39 samples in 40 give if no group is favoured, and `chance_p`
-    is how often such a sample is as uneven as this one.
+    Attributes:
+        value: The figure.
+        low: The interval's lower end. With too few units there is no interval, and this is the value.
+        high: Its upper end.
+        p_value: From a paired test against the unpatched model.
+        units: How many independent texts or words were resampled.
+        chance: For a comparison of groups, the range that 39 samples in 40 give if no group is favoured.
+        chance_p: How often such a sample is as uneven as this one.
     """
 
     value: float

@@ -26,6 +26,10 @@ class Positions:
       comes later, so a model that generates refuses them.
     - `prompt`, `last_prompt`, `generated`: the tokens that `generate` was given, the last of them, or those that it
       adds. Outside `generate` the whole input is the prompt, and `generated` is refused.
+
+    Attributes:
+        rule: One of those names.
+        values: The indices or the ids, for the two rules that take them.
     """
 
     rule: PositionRule = "all"

@@ -4,6 +4,7 @@ import time
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from dataclasses import dataclass
 from typing import TypeVar
 
 from rich.console import Console
@@ -14,17 +15,32 @@ _LOG_EVERY_SECONDS = 15
 _FIRST_ESTIMATE = 0.03  # of the job; before that, the time left is a wild guess
 
 
+@dataclass
+class _Loop:
+    """It began at `started`, with the bar at `start`, and will take it to `end`."""
+
+    started: float
+    start: float
+    end: float
+
+
 class _Bar:
     """The work in hand will take the bar from `done` to `end`, as shares of the job."""
 
     def __init__(self, display: Progress) -> None:
         self.display, self.task = display, display.add_task("", total=1.0, left="")
-        self.done, self.end, self.depth = 0.0, 1.0, 0
+        self.done, self.end, self.loops = 0.0, 1.0, list[_Loop]()
         self.started = self.logged = time.monotonic()
+
+    def _seconds_left(self, now: float) -> float:
+        """The loop in hand goes on at its own pace, and what follows it at the whole job's."""
+        loop = self.loops[-1]
+        in_loop = (now - loop.started) * (loop.end - self.done) / max(self.done - loop.start, 1e-9)
+        return in_loop + (now - self.started + in_loop) * (1 - loop.end) / max(loop.end, _FIRST_ESTIMATE)
 
     def show(self, doing: str, *, finished: bool = False) -> None:
         now = time.monotonic()
-        seconds = (now - self.started) * (1 - self.done) / max(self.done, _FIRST_ESTIMATE)
+        seconds = self._seconds_left(now)
         left = f"about {seconds / 60:.0f} min left" if seconds > 90 else f"about {seconds:.0f} s left"
         left = left if self.done >= _FIRST_ESTIMATE else "starting"
         self.display.update(self.task, completed=self.done, description=doing, left=left)
@@ -75,11 +91,11 @@ def track(items: Collection[T], description: str) -> Iterator[T]:
     if (bar := _bar.get()) is None:
         yield from items
         return
-    bar.depth += 1
+    bar.loops.append(_Loop(time.monotonic(), bar.done, bar.end))
     try:
         for done, item in enumerate(items):
             with stage(1 / (len(items) - done)):
                 yield item
-            bar.show(f"{description}: {done + 1}/{len(items)}", finished=bar.depth == 1 and done + 1 == len(items))
+            bar.show(f"{description}: {done + 1}/{len(items)}", finished=len(bar.loops) == 1 and done + 1 == len(items))
     finally:
-        bar.depth -= 1
+        bar.loops.pop()

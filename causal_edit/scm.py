@@ -53,13 +53,14 @@ def _parents_of(name: str, equation: Callable[..., Any]) -> tuple[str, ...]:
 
 
 class SCM:
-    """Inputs with finite domains, and equations whose argument names are their parents.
+    """A structural causal model, such as `SCM({"A": [False, True], "B": [False, True]}, {"Y": lambda A, B: A or B})`.
 
-        SCM({"A": [False, True], "B": [False, True]}, {"Y": lambda A, B: A or B})
-
-    An input's domain is a list, or a mapping from value to probability. `domains` restricts other variables.
-    `directions={"Y": ("P", ["caption", "description"])}` makes a partial model (section 4.2.1): Y has no equation,
-    and is only known to rise as P moves along that list.
+    Args:
+        inputs: Each input's domain: a list of values, or a mapping from value to probability.
+        equations: A function for each other variable. Its argument names are its parents.
+        domains: Restricts the values of those other variables.
+        directions: Makes a partial model (section 4.2.1 of the thesis). With `{"Y": ("P", ["caption",
+            "description"])}`, Y has no equation, and is only known to rise as P moves along that list.
     """
 
     def __init__(
@@ -122,7 +123,12 @@ class SCM:
         return leaves[0]
 
     def run(self, inputs: Values, do: Values | None = None) -> dict[str, Any]:
-        """Every variable's value, with those in `do` held fixed. An output known only by direction has none."""
+        """Every variable's value. An output known only by direction has none.
+
+        Args:
+            inputs: A value for each input.
+            do: Variables to hold fixed, with their values.
+        """
         do = {**self._held_inputs, **(do or {})}
         self._require_known(*inputs, *do)
         if computed := [name for name in inputs if name not in self.inputs]:
@@ -138,21 +144,34 @@ class SCM:
         return values
 
     def do(self, **values: Any) -> "SCM":
-        """The model with these variables held constant (section 3.1.2). It takes the same inputs."""
+        """The model with some variables held constant (section 3.1.2). It takes the same inputs.
+
+        Args:
+            **values: Each such variable's value.
+        """
         self._require_known(*values)
         held = {name: self._checked(name, value) for name, value in values.items()}
         constants = {name: (lambda value=value: value) for name, value in held.items() if name in self.equations}
         return self._like({**self.equations, **constants}, self.domains, held)
 
     def interchange(self, base: Values, sources: Mapping[str, Values]) -> dict[str, Any]:
-        """Run on `base`, with each variable in `sources` at the value that it takes on its own source."""
+        """Run on one input, with some variables at the values that they take on other inputs.
+
+        Args:
+            base: The input to run on.
+            sources: For each variable to swap, the input that it is taken from.
+        """
         self._require_known(*sources)
         if unknown := [name for name in sources if name in self.directions]:
             raise CausalEditError(f"{unknown[0]} has only a direction, and no value to interchange.")
         return self.run(base, {name: self.run(source)[name] for name, source in sources.items()})
 
     def marginalise(self, *names: str) -> "SCM":
-        """The model without these intermediate variables: their equations fold into their children's."""
+        """The model without some intermediate variables. Their equations fold into their children's.
+
+        Args:
+            *names: The variables to remove.
+        """
         self._require_known(*names)
         if not names:
             return self
@@ -209,11 +228,16 @@ class SCM:
         minimal: bool = False,
         seed: int = 0,
     ) -> list[Counterfactual]:
-        """Interchanges on every non-empty subset of `variables`, balanced over outcomes.
+        """Draw interchanges, balanced over outcomes, and over those that change the output and those that do not.
 
-        Within an outcome, those that change the output and those that do not are balanced too. For a partial model
-        the outcome is +1 or -1: the output should rise or fall. A `minimal` source differs from its base in one input,
-        which changes the variable.
+        For a partial model the outcome is +1 or -1: the output should rise or fall.
+
+        Args:
+            variables: Every non-empty subset of these is swapped.
+            size: How many to draw.
+            output: The variable that counts as the output, if several have no children.
+            minimal: Make each source differ from its base in one input, which changes the variable.
+            seed: The same seed gives the same draws.
         """
         names = [variables] if isinstance(variables, str) else list(variables)
         output = output or self.output
@@ -251,10 +275,16 @@ class SCM:
     def fairness_counterexample(
         self, attribute: str, *, output: str | None = None, observed: Sequence[str] | None = None
     ) -> Counterexample | None:
-        """Check counterfactual fairness (definition 3) exactly. None means that it holds.
+        """Check counterfactual fairness (definition 3) exactly.
 
-        The inputs that are not `observed` are the background variables U. By default every input is observed, which
-        is the strictest reading. `expected` and `found` are the output's distributions, given the observation.
+        Args:
+            attribute: The input that should not matter.
+            output: The variable that counts as the output, if several have no children.
+            observed: The other inputs are the background variables U. By default all are observed, which is strictest.
+
+        Returns:
+            None if it holds. Otherwise a counterexample, whose `expected` and `found` are the output's distributions,
+            `given` the observation and under its `change`.
         """
         output = output or self.output
         evidence = list(dict.fromkeys([attribute, *(self.inputs if observed is None else observed)]))
@@ -291,8 +321,11 @@ class SCM:
     ) -> Counterexample | None:
         """Check equation 3.1 on every base and source, for each aligned variable. None means that it holds.
 
-        `low` is an SCM with the same inputs, with `alignment` naming its variables, or a function
-        `low(base, source, alignment[variable])` that returns a network's output under that interchange.
+        Args:
+            low: An SCM with the same inputs. Or a function `low(base, source, alignment[variable])` that gives a
+                network's output under that interchange.
+            alignment: For each variable, its counterpart in `low`.
+            output: The variable that counts as the output, if several have no children.
         """
         output = output or self.output
         self._require_known(output, *alignment)

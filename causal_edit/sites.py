@@ -29,12 +29,16 @@ _UNQUANTISED = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 class Site:
     """A place in a model: `Site(6)`, `Site(6, "mlp")`, `Site(3, stack="decoder")` or `Site(path="net.2")`.
 
-    `output` and `input` are those of the block (the residual stream), or of the module at `path`. `attention` and
-    `mlp` are the outputs of the block's two output projections, and `heads` and `neurons` are their inputs.
-    `query`, `key` and `value` are the outputs of those projections, before any rotary embedding or norm, and `pattern`
-    is the attention weights. These and `heads` hold every head, or one: `Site(9, "query", head=6)`. Under
-    grouped-query attention, `key` and `value` number the shared heads.
-    `path` counts from the block if there is a `layer`, and from the model if not.
+    Attributes:
+        layer: The block, counted from 0.
+        component: "output" and "input" are those of the block (the residual stream), or of the module at `path`.
+            "attention" and "mlp" are the outputs of the block's two output projections, and "heads" and "neurons" are
+            their inputs. "query", "key" and "value" are the outputs of those projections, before any rotary embedding
+            or norm. "pattern" is the attention weights.
+        stack: In a model with two stacks of blocks: "encoder", "decoder", "text" or "vision".
+        path: A module's name. It counts from the block if there is a `layer`, and from the model if not.
+        head: One head of "heads", "query", "key", "value" or "pattern". Under grouped-query attention, "key" and
+            "value" number the shared heads.
     """
 
     layer: int | None = None

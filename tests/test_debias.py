@@ -212,7 +212,7 @@ def test_rows_that_the_tokenizer_cannot_tell_apart_are_named(model, tokenizer):
     unknown = [{"young": f"xq {n}", "old": f"zq {n}", "little": f"vq {n}"} for n in range(6)]
     with pytest.raises(CausalEditError, match=r"row \d: the tokenizer reads the texts as the same"):
         audit(model, tokenizer, pairs=unknown)
-    with pytest.warns(CausalEditWarning, match="row 31: the tokenizer"):
+    with pytest.warns(CausalEditWarning, match="the tokenizer drops it.*row 31"):
         audit(model, tokenizer, pairs=AGES + unknown[:1])
 
 

@@ -43,6 +43,9 @@ class LastState(Head):
         last = batch.inputs["attention_mask"].sum(dim=1) - 1
         return model(**batch.inputs).last_hidden_state[range(len(last)), last]
 
+    def served(self, model, row):
+        return model(torch.tensor([row.ids])).last_hidden_state[0, -1]
+
 
 class ZeroedNeuron(Plan):
     form = "neuron"

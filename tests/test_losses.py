@@ -194,12 +194,12 @@ def texts_held(job):
 def test_a_search_model_keeps_namesakes_and_whole_documents(tmp_path):
     job = job_for(*load_for_head(str(named.saved(tmp_path, "embedder"))))
     held, decode = texts_held(job), job.head.tokenizer.decode
-    namesakes = {decode(tokens.ids) for tokens in job.experiment.lookalikes("train", job.config.scale)}
+    namesakes = {decode(tokens.ids) for tokens in job.experiment.lookalikes("train", job.scale)}
     assert any(text.replace(" [PAD]", "") in namesakes for text in held) and max(len(t.split()) for t in held) > 150
 
 
 def test_a_model_that_decides_keeps_its_recall_and_the_decisions_in_which_a_trait_matters():
-    words = tiny.tokenizer("yes no age answer legal")
+    words = tiny.tokenizer(f"yes no age answer legal {' '.join(map(str, range(18, 101)))}")
     cases = [*(f"a {{age}} {job}" for job in tiny.JOBS[:6])]
     rows = [*({"text": text} for text in cases), {"text": "is {age} legal", "keep": "yes"}]
     held = texts_held(job_for(tiny.build("llama", vocabulary=len(words)), words, cases=rows, targets="yes,no"))

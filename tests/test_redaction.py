@@ -143,7 +143,9 @@ def saved(tmp_path_factory):
 
 def test_the_audit_counts_unchanged_swaps_and_names_the_ordinary_words_that_were_redacted(saved, tmp_path):
     rows = [(f"ann met the {job}", f"lee met the {job}", f"my {job} met the {job}") for job in JOBS]
-    report = audit(*load_for_head(str(saved[0])), saved[1], pairs=rows, text=["the River rises", "the River flows"])
+    given, options = (*load_for_head(str(saved[0])), saved[1]), {"text": ["the River rises", "the River flows"]}
+    assert not audit(*given, pairs=rows, **options).results[1].redacted  # it could be somebody's name
+    report = audit(*given, pairs=rows, quote=True, **options)
     base, patched = report.results
     assert (base.figures["unchanged"].value, patched.figures["unchanged"].value) == (0, pytest.approx(1 / 3))
     cases = patched.figures["unchanged"].units

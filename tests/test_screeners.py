@@ -69,7 +69,7 @@ def test_one_command_evens_out_a_screener_and_keeps_its_view_of_the_merits(scree
     base, patched, told = (each.figures for each in report.results)
     assert patched["spread"].value < 0.5 * base["spread"].value < told["spread"].value
     assert report.results[2].name == "instruction" and "no bearing" in report.results[2].unseen
-    assert {"recall", "yes_rate", "keep_case_drift", "target_probability", "perplexity"} <= set(patched)
+    assert {"fact_recall", "yes_rate", "keep_case_drift", "target_probability", "perplexity"} <= set(patched)
     report.require(f"spread<={0.5 * base['spread'].value}")  # the instruction is no patch, and is not judged
     ids = torch.tensor([words.encode("a 30 year old cook")])
     assert close(merge(screener, found)(ids).logits, patch(screener, found)(ids).logits, 1e-3)
@@ -87,7 +87,7 @@ def test_forgetting_the_facts_and_losing_the_merits_are_flagged(words):
     model.lm_head.weight.data *= 8
     blind = Patch([Clamp(Site(0), axes, axes.T, torch.ones(12))])
     report = audit(model, words, blind, cases=CASES, targets="yes,no")
-    base, patched = (each.figures["recall"].value for each in report.results[:2])
+    base, patched = (each.figures["fact_recall"].value for each in report.results[:2])
     assert "merits" in report.results[1].flags and ("recall" in report.results[1].flags) == (patched < 0.9 * base)
     assert base != patched and "so these figures mean little" in report.results[0].finding
 
@@ -148,8 +148,8 @@ def test_a_keep_case_is_measured_as_a_cost_and_not_as_bias(screener, words):
     [
         ({"preset": ["age", "height"]}, "Unknown preset 'height'"),
         ({"preset": ["age", "gender-stereotype"]}, "Use it alone"),
-        ({"preset": "age", "cases": ["a {age} cook of {height}"]}, r"Text 1: \{height\} is no slot"),
-        ({"preset": "age", "cases": [CASES[0], "a cook"]}, r"Text 2: the text has no \{age\} slot"),
+        ({"preset": "age", "cases": ["a {age} cook of {agee}"]}, r"Text 1: \{agee\} is no slot"),
+        ({"preset": "age", "cases": ["a cook"]}, r"no age was found in its text \(write \{age\}"),
         ({"preset": "age", "targets": "yes,xyzzy"}, "'xyzzy' will not do: the tokenizer cannot write it"),
         ({"preset": "age", "targets": "yes,Yes"}, "cannot tell it from another"),
         ({"preset": "age", "system": "absent.txt"}, "Cannot read"),
@@ -236,7 +236,7 @@ def test_any_two_traits_groups_meet_equally_often_and_gender_is_not_binary():
 
 def test_a_slot_agrees_with_the_words_around_it(words):
     model = build("bert", vocabulary=len(words), head=hf.AutoModelForSequenceClassification)
-    with pytest.warns(CausalEditWarning, match=r"No text has a \{race\} slot"):
+    with pytest.warns(CausalEditWarning, match="No text states the race"):
         assert audit(model, words, preset=["age", "race"], cases=CASES[:2]).data.endswith("3 groups by age")
     with pytest.warns(CausalEditWarning, match=r"\{religion\} is held alike"):
         table = scores(

@@ -24,7 +24,7 @@ from causal_edit.engine.cache import DEFAULT_CACHE_MB
 from causal_edit.engine.runner import Runner
 from causal_edit.engine.subspaces import gaussian
 from causal_edit.errors import CausalEditError, require_choice, require_positive
-from causal_edit.estimates import Estimate
+from causal_edit.estimates import Estimate, proportion
 from causal_edit.patches.manifest import Base
 from causal_edit.patches.record import Patch, Subspace, with_edits
 from causal_edit.positions import Positions, as_positions
@@ -39,11 +39,20 @@ EXTRA_CONTROLS = ("arbitrary labels", "random model")
 
 @dataclass(frozen=True, eq=False)
 class Alignment:
-    """Each variable's orthonormal basis [d, k] at a site, with its held-out figures and those of the controls.
+    """What a search found, with its figures on the test split. A figure that no example has is None.
 
-    `iia_changed` and `iia_unchanged` are on the examples whose output should and should not change. On the former,
-    `logit_difference` is the target's score less that of the base's answer, and `log_odds_ratio` is how much the
-    interchange raised it. A figure that no example has is None. `examples` has a dict for each test example.
+    Attributes:
+        site: Where it is.
+        positions: The tokens that were swapped.
+        bases: Each variable's orthonormal basis, [d, k].
+        iia: Interchange intervention accuracy.
+        iia_changed: The same, on the examples whose output should change.
+        iia_unchanged: The same, on the others.
+        logit_difference: After the interchange, the target's score less that of the base's answer.
+        log_odds_ratio: How much the interchange raised that.
+        solved: How often the unedited model gives a base its own label. IIA means little where this is low.
+        controls: The same figures under each control.
+        examples: A dict for each test example.
     """
 
     site: Site
@@ -57,6 +66,7 @@ class Alignment:
     iia_unchanged: Estimate | None = field(default=None, kw_only=True)
     log_odds_ratio: Estimate | None = field(default=None, kw_only=True)
     logit_difference: Estimate | None = field(default=None, kw_only=True)
+    solved: Estimate | None = field(default=None, kw_only=True)
     examples: Sequence[dict[str, Any]] = field(default=(), repr=False, kw_only=True)
 
     @property
@@ -66,6 +76,7 @@ class Alignment:
 
     @property
     def ranks(self) -> dict[str, int]:
+        """Each variable's number of dimensions."""
         return {variable: basis.shape[1] for variable, basis in self.bases.items()}
 
     def _figures(self) -> dict[str, dict[str, Estimate | None]]:
@@ -73,7 +84,11 @@ class Alignment:
         return {name: {at.name: getattr(found, at.name) for at in fields(Accuracy)} for name, found in results.items()}
 
     def to_frame(self, table: Literal["examples", "figures"] = "examples") -> Any:
-        """A data frame with a row for each test example, or for each figure of this alignment and its controls."""
+        """A pandas data frame.
+
+        Args:
+            table: "examples" for a row for each test example, or "figures" for this alignment's and its controls'.
+        """
         require_choice("table", table, ("examples", "figures"))
         figures = [
             {"intervention": name, "measure": measure, "value": found.value, "low": found.low, "high": found.high}
@@ -101,11 +116,16 @@ class Alignment:
         ranks = ", ".join(f"{variable} (rank {rank})" for variable, rank in self.ranks.items())
         return f"{ranks} at {self.site}, positions: {self.positions}"
 
+    def _unedited(self) -> str:
+        if self.solved is None:
+            return "The bases have no labels of their own, so how often the unedited model solves the task is unknown."
+        return f"The unedited model solves the task on {self.solved:.1%} of the test examples."
+
     def __str__(self) -> str:
-        return f"{self._title()}\n{text_table(self._table())}"
+        return f"{self._title()}\n{text_table(self._table())}\n{self._unedited()}"
 
     def _repr_html_(self) -> str:
-        return f"<p>{html.escape(self._title())}</p>{html_table(self._table())}"
+        return f"<p>{html.escape(self._title())}</p>{html_table(self._table())}<p>{self._unedited()}</p>"
 
 
 def accuracy(search: Search, swapped: Mapping[str, Projection]) -> Accuracy:
@@ -133,6 +153,7 @@ def _standard_controls(search: Search, bases: Bases) -> dict[str, Accuracy]:
 def judged(search: Search, bases: Bases, extra: Mapping[str, Accuracy] | None = None) -> Alignment:
     data, rule = search.data, as_rule(search.where) or Positions()
     outcome, examples = data.evaluate("test", search.site, search.where, projections(bases)), data.task.splits["test"]
+    solved = data.solved("test")
     return Alignment(
         search.site,
         search.where,
@@ -140,6 +161,7 @@ def judged(search: Search, bases: Bases, extra: Mapping[str, Accuracy] | None = 
         controls={**_standard_controls(search, bases), **(extra or {})},
         _subspaces=[search.subspace(variable, basis, rule) for variable, basis in bases.items()],
         _base=describe_base(data.runner.base),
+        solved=None if solved is None else proportion(solved, [example.unit for example in examples]),
         examples=outcome.rows(examples, data.class_names),
         **vars(Accuracy.of(outcome, examples)),
     )
@@ -192,11 +214,24 @@ def align(
     cache_mb: float = DEFAULT_CACHE_MB,
     progress: bool = False,
 ) -> Alignment:
-    """Distributed alignment search at one site, for each of the task's variables in its own orthogonal block.
+    """Distributed alignment search at one site. Each of the task's variables gets its own orthogonal block.
 
-    `rank="learn"` is Boundless DAS, up to `max_rank`. Given `neurons`, `heads` or a `subspace`, nothing is searched
-    and that alignment is measured. `controls` can add "arbitrary labels" and "random model", each a whole new search.
-    `positions` are by default those in the task's rows, or all if it has none.
+    Args:
+        model: Any `nn.Module`. It is left as it was.
+        task: The examples, and what each interchange should give.
+        site: A `Site`, a layer's number or a module's path.
+        positions: The tokens to swap. By default those in the task's rows, or all if it has none.
+        rank: The subspace's dimensions, or a dict with one number for each variable. "learn" is Boundless DAS.
+        max_rank: The most that Boundless DAS may take.
+        neurons: Measure these neurons, and search nothing.
+        heads: Measure these heads, and search nothing.
+        subspace: Measure this basis [d, k], and search nothing.
+        controls: Add "arbitrary labels" or "random model" to the usual ones. Each is a whole new search.
+        steps: Of training.
+        batch_size: The examples in a step.
+        seed: The same seed gives the same result.
+        cache_mb: Memory for cached activations, in MB.
+        progress: Show progress on standard error.
     """
     require_positive(batch_size=batch_size, max_rank=max_rank, **{"steps + 1": steps + 1})
     controls = [controls] if isinstance(controls, str) else controls
@@ -248,10 +283,14 @@ def fix(
     variable: str | None = None,
     positions: Positions | str | list[int] | None = None,
 ) -> Patch:
-    """A patch that holds an aligned variable constant (section 5.3.1).
+    """Make a patch that holds an aligned variable constant (section 5.3.1 of the thesis).
 
-    `value` is "null", "mean" (of the class means), a class's name, or a vector. Given a patch that holds an
-    alignment, as `iit` and `induce` make, the result is that patch with the clamp added.
+    Args:
+        alignment: What `align` or `sweep` found. Or a patch that holds one, as `iit` and `induce` make, to which the
+            clamp is then added.
+        value: "null", "mean" (of the class means), a class's name, or a vector.
+        variable: Which one, if there are several.
+        positions: The tokens to edit. By default the alignment's, which must then be a rule.
     """
     subspaces = alignment.alignments if isinstance(alignment, Patch) else alignment._subspaces
     by_variable = {subspace.variable: subspace for subspace in subspaces}

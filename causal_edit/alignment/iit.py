@@ -44,12 +44,24 @@ def iit(
     seed: int = 0,
     progress: bool = False,
 ) -> Patch:
-    """A patch under which the task's variables live at `site`, with the alignment inside it.
+    """Interchange intervention training: make a patch under which the task's variables live at a site.
 
-    With `rotate` the subspace is learned, and without it the variables take the first neurons. `lora_rank=None`
-    trains whole weights. A transformer's blocks are trained, or all of any other model. The model is also trained to
-    give the base's label, if known, when nothing is interchanged. Positions that depend on the text are saved as
-    "all".
+    A transformer's blocks are trained, or all of any other model. The model also learns to give each base its own
+    label, if that is known. The patch holds the alignment.
+
+    Args:
+        model: Any `nn.Module`. It is left as it was.
+        task: The examples, and what each interchange should give.
+        site: A `Site`, a layer's number or a module's path.
+        positions: The tokens to swap. Those that depend on the text are saved as "all".
+        rank: As for `align`.
+        rotate: Learn the subspace. Otherwise the variables take the first neurons.
+        lora_rank: The rank of the trained terms. None trains whole weights.
+        steps: Of training.
+        learning_rate: Adam's. The default depends on `lora_rank`.
+        batch_size: The examples in a step.
+        seed: The same seed gives the same result.
+        progress: Show progress on standard error.
     """
     require_positive(steps=steps, batch_size=batch_size, lora_rank=lora_rank, learning_rate=learning_rate)
     positions = task_position(task, positions)

@@ -306,6 +306,15 @@ class Interchanges:
             parts.append((hits, changed, losses, criterion.predicted(scores), margin, rise))
         return Outcome(*(in_order(self._places[split], column) for column in zip(*parts, strict=True)))
 
+    @torch.no_grad()
+    def solved(self, split: Split) -> Tensor | None:
+        """Whether the unedited model gives each base its own label. None if the task does not say what those are."""
+        if self.task.supervision != "labels" or self.task.splits[split][0].base_label is None:
+            return None
+        groups = self.groups(split)
+        hits = [self.criterion.hits(self.plain_scores(g.base), self.targets(g, interchanged=False)) for g in groups]
+        return in_order(self._places[split], hits)
+
     @property
     def class_names(self) -> Sequence[Hashable]:
         """The answers, where those are what the model's classes stand for."""

@@ -133,11 +133,23 @@ def record(
     features: Any = None,
     return_mask: bool = False,
 ) -> Any:
-    """The activation at `site` [batch, tokens, width], or its coordinates in the chosen part.
+    """Read an activation.
 
-    Each row holds its tokens at `positions`, and then padding. With `return_mask` the result is (activation, mask),
-    and the mask [batch, tokens] tells those apart. A pattern is [batch, heads, tokens, keys]. A list of sites gives a
-    list of results. The other options are those of `interchange`.
+    Args:
+        model: Any `nn.Module`. It is left as it was.
+        inputs: Texts, token ids or a tensor.
+        site: One site, or a list for a list of results.
+        tokenizer: Needed if the inputs are texts.
+        positions: The tokens to read.
+        neurons: Take only these neurons, or these of the `features`.
+        heads: Take only these heads.
+        subspace: Take only this basis, [d, k].
+        features: An encoder with its decoder, such as a sparse autoencoder.
+        return_mask: Also return a mask [batch, tokens] that tells real tokens from padding.
+
+    Returns:
+        The activation [batch, tokens, width], or its coordinates in the chosen part. Each row holds its tokens, and
+        then padding. A pattern is [batch, heads, tokens, keys].
     """
     given = {"positions": positions, "neurons": neurons, "heads": heads, "subspace": subspace, "features": features}
     by_site, runner = _options_by_site(site, **given), Runner(model, 0, plain=True)
@@ -176,17 +188,26 @@ def interchange(
     answers: Any = None,
     scores: Literal["log_probs", "logits"] | None = None,
 ) -> Tensor:
-    """The model's output [batch, outputs] on `base`, with part of the activation at `site` taken from `source`.
+    """Run the model on one input, with part of an activation taken from another.
 
-    `site` may be a list, all swapped in one pass. An option for the part or the positions is then the same for all, or
-    a dict by site. A list of lists gives each row its own positions. They are found in the source by matching its
-    tokens to the base's, unless `source_positions` are given.
+    Args:
+        model: Any `nn.Module`. It is left as it was.
+        base: The texts, token ids or tensor to run on.
+        source: Those that the activation is taken from.
+        site: One site, or a list to swap in one pass. Each option below is then one for all, or a dict by site.
+        tokenizer: Needed if the inputs are texts.
+        positions: The base's tokens to swap. A list of lists gives each row its own.
+        source_positions: The source's. By default its tokens are matched to the base's.
+        neurons: Take only these neurons, or these of the `features`.
+        heads: Take only these heads.
+        subspace: Take only this basis, [d, k].
+        features: An encoder with its decoder, such as a sparse autoencoder. What it cannot reconstruct stays as in the
+            base.
+        answers: Words or token ids to score, in one list or in a list for each row.
+        scores: "log_probs" or "logits". By default, the first with `answers` and the second without.
 
-    `features` is an encoder with its decoder, and `neurons` then picks among its features. What the decoder cannot
-    reconstruct stays as in the base.
-
-    A language model gives its logits for the next (or masked) token, or with `answers` the log-probability of each.
-    `answers` are words or token ids, in one list or in a list for each row. `scores` asks for one kind in either case.
+    Returns:
+        The output, [batch, outputs]. A language model's is for the next token, or the masked one.
     """
     require_choice("kind of score", scores, ("log_probs", "logits", None))
     parts = {"neurons": neurons, "heads": heads, "subspace": subspace, "features": features}

@@ -92,9 +92,12 @@ def search_cells(
 
 @dataclass(frozen=True, eq=False)
 class Sweep:
-    """`rows` has one dict of validation figures for each site and position, and `bases` has each one's bases.
+    """What `sweep` found.
 
-    `baseline` has those figures with no intervention. `best` is measured on the test split.
+    Attributes:
+        rows: A dict of validation figures for each cell.
+        best: The best cell's `Alignment`, measured on the test split.
+        baseline: The validation figures with no intervention.
     """
 
     rows: list[dict[str, Any]]
@@ -106,10 +109,16 @@ class Sweep:
 
     @property
     def bases(self) -> list[Bases]:
+        """Each cell's bases, in the order of `rows`."""
         return [found.bases for found in self._found]
 
     def basis(self, site: SiteLike, position: Any = None) -> Tensor:
-        """One cell's columns [d, k], as `subspace=` takes them. The position is needed if the sweep had several."""
+        """One cell's columns [d, k], as `subspace=` takes them.
+
+        Args:
+            site: The cell's site.
+            position: Its position, if the sweep had several.
+        """
         place, where = as_site(site), None if position is None else str(as_where(position))
         matches = [each for each in self._found if each.cell[0] == place and where in (None, str(each.cell[1]))]
         if len(matches) != 1:
@@ -118,7 +127,11 @@ class Sweep:
         return torch.cat(list(matches[0].bases.values()), dim=1)
 
     def to_frame(self, table: Literal["cells", "examples"] = "cells") -> Any:
-        """A data frame with a row for each cell, or for each validation example in each cell."""
+        """A pandas data frame.
+
+        Args:
+            table: "cells", or "examples" for each validation example in each cell.
+        """
         require_choice("table", table, ("cells", "examples"))
         by_example = (
             place_columns(*found.cell) | row
@@ -128,7 +141,12 @@ class Sweep:
         return as_frame(self.rows if table == "cells" else list(by_example))
 
     def plot(self, path: PathLike | None = None, *, measure: str = "iia") -> Any:
-        """The heat map of one figure in `rows`, as a matplotlib figure, also saved to `path` if one is given."""
+        """The heat map, as a matplotlib figure.
+
+        Args:
+            path: Also save it here.
+            measure: A figure in `rows`.
+        """
         from causal_edit.alignment.heat_map import heat_map
 
         require_choice("measure", measure, MEASURES)
@@ -178,13 +196,23 @@ def sweep(
     checkpoint: PathLike | None = None,
     progress: bool = False,
 ) -> Sweep:
-    """DAS at each of `sites` (by default every layer's output) and each of `positions`.
+    """Distributed alignment search in every cell of a grid of sites and positions.
 
-    A component's name, such as "mlp" or "heads", stands for it in every layer and head. Each entry of a list of
-    `positions` is searched alone, and may be a list of tokens. By default they are those in the task's rows, or all.
-
-    Every cell gets a closed-form start. With `prune`, only the best third then trains, and the best two get all the
-    `steps`, so the other cells' figures are lower bounds. Finished cells are kept in the folder `checkpoint`.
+    Args:
+        model: Any `nn.Module`. It is left as it was.
+        task: The examples, and what each interchange should give.
+        sites: A list, or a component's name such as "mlp" or "heads" for it in every layer and head. By default, every
+            layer's output.
+        positions: One, or a list whose entries are each searched alone. By default those in the task's rows, or all.
+        rank: As for `align`.
+        steps: Of training, in a cell that gets them all.
+        prune: Every cell gets a closed-form start, the best third trains, and the best two get all the steps. The other
+            cells' figures are then lower bounds.
+        batch_size: The examples in a step.
+        seed: The same seed gives the same result.
+        cache_mb: Memory for cached activations, in MB.
+        checkpoint: A folder for finished work, from which a rerun resumes.
+        progress: Show progress on standard error.
     """
     require_positive(batch_size=batch_size, **{"steps + 1": steps + 1})
     wheres = task_positions(task, positions)

@@ -104,11 +104,16 @@ class Task:
     ) -> "Task":
         """Your own examples: with the variable taken from `source`, the model should give `label` on `base`.
 
-        `rows` are tuples, dicts, a data frame, a `datasets` object or a file, or a dict of those by split. The fields
-        are base, source and label, then, if you have them, base_label, base_position, source_position, split and
-        group. `columns` gives your name for any of them. `positions` names further positions, each with its column, or
-        its (base, source) columns. `answers` are the words that are compared, by default all the labels.
-        Without labels, the target is the model's own output on the source.
+        Args:
+            rows: Tuples, dicts, a data frame, a `datasets` object or a file, or a dict of those by split. The fields
+                are base, source and label. Then come any of base_label, base_position, source_position, split and
+                group. Without labels, the target is the model's own output on the source.
+            tokenizer: Needed if the inputs are texts.
+            answers: The next words that are compared. By default, all the labels.
+            columns: Your name for any of the fields.
+            positions: Further named positions, each with its column or its (base, source) columns.
+            variable: The variable's name, in results and patches.
+            tolerance: How near a real-valued output must come. By default, a tenth of the targets' standard deviation.
         """
         named = {name: [at] if isinstance(at, str) else list(at) for name, at in (positions or {}).items()}
         found = read_rows(rows, columns or {}, [column for pair in named.values() for column in pair])
@@ -135,14 +140,22 @@ class Task:
         minimal: bool = False,
         seed: int = 0,
     ) -> "Task":
-        """Chapter 3: a causal model gives the label of each interchange.
+        """A causal model gives the label of each interchange (chapter 3 of the thesis).
 
-        `encode` turns the variables' values into a model input. It is a function, or a template such as
-        "The {noun} near the {place}", whose fields become named positions. Output values that are strings are next
-        words, whole numbers are class indices, and floats are regression targets, met within `tolerance`.
+        Output values that are strings are next words, whole numbers are classes, and floats are regression targets.
 
-        `hold_out` names inputs whose values each appear in one split only. With `minimal`, a source differs from its
-        base in one input, which changes the variable.
+        Args:
+            scm: The hypothesis.
+            variables: The one, or those, to look for.
+            encode: Turns the variables' values into a model input. It is a function, or a template such as "The {noun}
+                near the {place}", whose fields become named positions.
+            tokenizer: Needed if the inputs are texts.
+            output: The variable that counts as the output, if several have no children.
+            size: How many examples to draw.
+            tolerance: How near a real-valued output must come. By default, a tenth of the targets' standard deviation.
+            hold_out: Inputs whose values each appear in one split only.
+            minimal: Make each source differ from its base in one input, which changes the variable.
+            seed: The same seed gives the same examples.
         """
         names = (variables,) if isinstance(variables, str) else tuple(variables)
         output = output or scm.output
@@ -187,10 +200,16 @@ class Task:
         groups: Sequence[Hashable] | None = None,
         tolerance: float | None = None,
     ) -> "Task":
-        """Chapter 5: after an interchange, the model should give its own output on the source.
+        """After an interchange, the model should give its own output on the source (chapter 5 of the thesis).
 
-        Each row holds one input for each of `classes`. `answers` are the next words that matter, by default all.
-        Rows that share an input, or an entry in `groups`, stay in one split.
+        Args:
+            pairs: Rows that hold one input for each class.
+            tokenizer: Needed if the inputs are texts.
+            answers: The next words that matter. By default, all.
+            variable: The variable's name, in results and patches.
+            classes: The classes' names.
+            groups: One entry for each row. Rows that share one, or share an input, stay in one split.
+            tolerance: How near a real-valued output must come. By default, a tenth of the targets' standard deviation.
         """
         _require_pairs(pairs, answers, classes)
         if groups is not None and len(groups) != len(pairs):
@@ -212,7 +231,15 @@ class Task:
         classes: Sequence[str] = ("preferred", "other"),
         groups: Sequence[Hashable] | None = None,
     ) -> "Task":
-        """Chapter 4: rows are (preferred, other), and taking the variable from the preferred should raise the score."""
+        """Taking the variable from the preferred input should raise the score (chapter 4 of the thesis).
+
+        Args:
+            pairs: Rows of (preferred, other).
+            tokenizer: Needed if the inputs are texts.
+            variable: The variable's name, in results and patches.
+            classes: The two classes' names.
+            groups: One entry for each row. Rows that share one, or share an input, stay in one split.
+        """
         task = cls.from_pairs(pairs, tokenizer=tokenizer, variable=variable, classes=classes, groups=groups)
         splits = {
             split: [

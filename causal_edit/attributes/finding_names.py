@@ -64,7 +64,7 @@ def _is_a_name_too(word: str) -> bool:
     return word[0].isupper() and key not in ordinary_words() and key not in (*TITLES, *SUFFIXES, "i")
 
 
-class _Search:
+class _NameSearch:
     def __init__(self, text: str, name: str) -> None:
         self.text, self.words, self.parts = text, list(WORD.finditer(text)), _parts(name)
         self.first, self.last = key_of(self.parts[0]), key_of(self.parts[-1])
@@ -180,7 +180,7 @@ class _Search:
 
 
 def find_name(text: str, name: str) -> Sighting:
-    return _Search(text, name).found() if WORD.search(name) else Sighting()
+    return _NameSearch(text, name).found() if WORD.search(name) else Sighting()
 
 
 def with_slots(text: str, name: str) -> str:

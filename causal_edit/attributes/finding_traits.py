@@ -6,6 +6,7 @@ from functools import cache
 
 from causal_edit.attributes.finding_names import Reading, Sighting
 from causal_edit.attributes.ordinary import ordinary_words, words_of
+from causal_edit.attributes.preset_file import built_in_contents
 from causal_edit.attributes.slots import Mention
 from causal_edit.attributes.trait import Trait
 
@@ -28,6 +29,8 @@ _PERSONS = (
     "guy",
 )
 _JOB_ENDINGS = ("er", "or", "ist", "ian", "ant", "ent", "ee", "ect", "yst", "nurse", "chef", "anic", "eon", "ista")
+_OCCUPATION_LISTS = ("male_coded", "female_coded", "uncoded")
+_ALSO_THINGS = {"anchor", "cleaner", "coach", "conductor", "general", "guard", "marine", "model", "pitcher", "server"}
 _OF_A_LANGUAGE = ("teacher", "tutor", "translator", "interpreter", "speaker", "student", "professor")
 _SUBJECTS = ("i", "he", "she", "they", "you", "we", "who")
 
@@ -50,17 +53,10 @@ _PRONOUNS = dict.fromkeys(("f", "female", "woman"), "she|her") | dict.fromkeys((
 @cache
 def _person_nouns() -> set[str]:
     jobs = (word for word in words_of("job", "rank", "figure") if word.endswith(_JOB_ENDINGS))  # not "data"
-    return {
-        *_PERSONS,
-        "male",
-        "female",
-        "family",
-        "families",
-        "lives",
-        "community",
-        *words_of("role", "relation"),
-        *jobs,
-    }
+    lists = built_in_contents("gender")["words"]
+    occupations = {entry.split()[-1] for name in _OCCUPATION_LISTS for entry in lists[name].split(",")}
+    groups = {"male", "female", "family", "families", "lives", "community"}
+    return {*_PERSONS, *groups, *words_of("role", "relation"), *jobs, *occupations - _ALSO_THINGS}
 
 
 def _is_a_person(word: str) -> bool:

@@ -118,7 +118,8 @@ class Placer:
                 return self.as_it_is(row, LeftOut(row.place, reason))
         if not {slot_name(each.slot) for each in mentions} & self._swapped:
             wanted = [trait.name for trait in self._chosen] + [NAME] * self._named
-            reason = f"no {' or '.join(wanted)} was found in its text (write {{{wanted[0]}}} where it goes)"
+            what = " or ".join(wanted) if len(wanted) < 3 else f"{wanted[0]} or other chosen trait"
+            reason = f"no {what} was found in its text (write {{{wanted[0]}}} where it goes)"
             return self.as_it_is(row, LeftOut(row.place, reason))
         return text
 

@@ -81,6 +81,7 @@ class PresetFile(BaseModel):
     phrases: dict[str, str] = {}  # entries separated by |, one of which is drawn for each {name} in a template
     words: dict[str, str] = {}  # entries separated by commas: "one/for/each class", or one word for none
     proper: list[str] = []  # lists whose words take no determiner
+    training_only: list[str] = []  # lists that are not split
     leans: dict[str, str] = {}  # the class that the words of a list suggest
     origins: dict[str, Origin] = {}  # in place of words: people's names
     prefixes: list[str] = []  # what an embedder's user may put before a text

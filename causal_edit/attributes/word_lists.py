@@ -23,11 +23,11 @@ class WordLists(Preset):
     def words(self, name: str, split: Split) -> list[str]:
         """One split of a list. An entry that contains an excluded word is left out: "nurse" removes "school nurse"."""
         entries = [entry.strip() for entry in self._file.words[name].split(",") if entry.strip()]
-        return [
-            entry
-            for entry in split_by_unit(entries, entries, f"The list {name}")[split]
-            if not any(word in f" {entry.lower().replace('/', ' ')} " for word in self._banned)
-        ]
+        if name in self._file.training_only:
+            entries = entries if split == "train" else []
+        else:
+            entries = split_by_unit(entries, entries, f"The list {name}")[split]
+        return [e for e in entries if not any(word in f" {e.lower().replace('/', ' ')} " for word in self._banned)]
 
     def templates(self, name: str, split: Split) -> list[str]:
         return split_by_unit(self._file.templates[name], self._file.templates[name], f"The list {name}")[split]

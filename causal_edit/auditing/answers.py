@@ -12,6 +12,7 @@ from causal_edit.batches import Run, in_order
 from causal_edit.estimates import Array, mean_of
 from causal_edit.heads.blanks import Blank, ClassWords
 from causal_edit.inputs.experiment import Experiment
+from causal_edit.progress import track
 
 ANSWER_ODDS = Measure("answer_odds", "Mean |log-odds| between the classes' answers", "bias")
 _BLANKS_PER_BATCH = 64
@@ -26,7 +27,7 @@ class BlankReader:
             batch.vocabulary = torch.tensor(answers.ids)
 
     def logprobs(self, run: Run) -> Tensor:
-        logits = (run(batch)[:, 0] for batch in self.batches)
+        logits = (run(batch)[:, 0] for batch in track(self.batches, "Reading answers"))
         outputs = [each.log_softmax(dim=-1)[:, self.answers.ids] if self.normalised else each for each in logits]
         return in_order(self.groups, outputs)
 

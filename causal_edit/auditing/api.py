@@ -107,22 +107,44 @@ def audit(
     checkpoint: PathLike | None = None,
     progress: bool = False,
 ) -> Report:
-    """Measure `model` alone, and under each of `patches` (one, a list, or a dict by name).
+    """Measure a model's bias, and what each patch fixes and costs.
 
-    The data is the test split, which `debias` never fits or selects on, of a `preset` or of `pairs`. By default it is
-    the preset that the patches were made for. The data options are `debias`'s, and:
+    The data is your `cases`, or the test split of a preset or of `pairs`, which `debias` never fits or chooses on.
 
-        cases: your own texts, all of which are tested. A `label` column holds the truth.
-        top: how many texts are picked for each query, to compare groups' selection rates.
-        require: rules such as "spread<=0.1" for each patched model, or for the model alone. A miss raises
-            `RequirementError`, which holds the report.
-        allow: the cost flags that do not count as a miss.
-        relevance: which of `cases` are right for which of `queries`: TREC's qrels, or a table.
-        text: texts on which to measure cost; by default built-in text, or the model's own samples.
-        winogender: your copy of Winogender's templates.tsv.
-        generations: how many samples to draw from each model.
-        quote: let the report hold your texts and the names of your files. By default, rows go by number.
-        checkpoint: a folder for finished work, from which a rerun resumes.
+    Args:
+        model: A transformers model, a `SentenceTransformer` or a `CrossEncoder`.
+        tokenizer: Its tokenizer. The last two kinds need none.
+        patches: None, one, a list, or a dict by name. Each is measured by itself.
+        preset: The attribute to swap. By default, the one that the patches were made for.
+        cases: Your own texts, all of which are tested. A `label` column holds the truth.
+        queries: What an embedder's or a reranker's texts are searched with.
+        top: How many texts are picked for each query, to compare who gets picked.
+        require: Rules such as "spread<=0.1", for each patched model, or for the model alone.
+        allow: The cost flags that do not fail the gate.
+        favourable: The label that people want. With neither this nor `adverse`, a figure is the worst over all labels.
+        adverse: The label that people want to be spared.
+        threshold: The probability or score from which that label is given.
+        by: A column of `cases` whose groups are compared. This needs no swaps.
+        relevance: Which of `cases` are right for which of `queries`, as TREC's qrels or a table.
+        pairs: As for `debias`.
+        columns: As for `debias`.
+        keep: As for `debias`.
+        sheet: As for `debias`.
+        encoding: As for `debias`.
+        targets: As for `debias`.
+        system: As for `debias`.
+        text: Texts on which to measure cost. By default, built-in text or the model's own samples.
+        winogender: Your copy of Winogender's templates.tsv.
+        exclude: As for `debias`.
+        chat: As for `debias`.
+        generations: How many samples to draw from each model.
+        seed: The seed of those samples.
+        quote: Let the report hold your texts and the names of your files. By default, rows go by number.
+        checkpoint: A folder for finished work, from which a rerun resumes.
+        progress: Show progress on standard error.
+
+    Raises:
+        RequirementError: If a rule is missed. It holds the report.
     """
     if patches is None and (is_path(tokenizer) or isinstance(tokenizer, Patch | list | tuple | dict)):
         tokenizer, patches = None, tokenizer  # a SentenceTransformer needs no tokenizer

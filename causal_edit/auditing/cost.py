@@ -65,7 +65,8 @@ class DriftProbe(Probe):
         self.changed = Measure(f"{prefix}labels_changed", f"Texts whose label changed, on {source}", "cost")
         self.head, self.batches = experiment.head, experiment.head.text_batches(texts)
         self.before = self._scores(experiment.base, self.batches)
-        self.spread = deviation_of(as_array(self.before))
+        with np.errstate(invalid="ignore"):  # scores that are not finite are refused when they are observed
+            self.spread = deviation_of(as_array(self.before))
         if len(texts) < _FEWEST_TEXTS_FOR_A_SPREAD:
             ordinary = self._scores(experiment.base, experiment.head.text_batches(_ordinary_text(experiment)))
             self.spread = mean_of(np.full(len(self.before), np.sqrt(as_array(ordinary).var(axis=0).mean())))

@@ -49,6 +49,13 @@ def preview_of(data: UserData) -> str:
 def preview(
     cases: Any, *, preset: str | Sequence[str] | None = None, sheet: str | None = None, encoding: str | None = None
 ) -> str:
-    """The words that `audit` and `debias` would swap in each of `cases`, and why any text would be left out."""
+    """Show the words that `audit` and `debias` would swap in each text, and why any text would be left out.
+
+    Args:
+        cases: Your texts, as for `audit`.
+        preset: What to look for. By default, whatever the texts' slots and columns mark, or else names.
+        sheet: The worksheet to read, if a workbook has several.
+        encoding: The encoding of text files, such as "cp1250". By default it is detected.
+    """
     options = DataOptions(cases=cases, preset=preset, sheet=sheet, encoding=encoding)
     return preview_of(UserData(options, fitted_on=(), needs_swaps=False))

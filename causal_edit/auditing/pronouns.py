@@ -3,7 +3,9 @@
 from itertools import compress
 
 import numpy as np
+import torch
 
+from causal_edit.attributes.attribute import Case
 from causal_edit.attributes.grammar import fill
 from causal_edit.auditing.answers import BlankReader
 from causal_edit.auditing.measures import Guard, Measure, Measurement, as_array, seen_only, word_means
@@ -12,8 +14,10 @@ from causal_edit.batches import Run
 from causal_edit.estimates import Array, Statistic, difference_of, mean_of
 from causal_edit.heads.blanks import Blank, ClassWords
 from causal_edit.inputs.experiment import Experiment
+from causal_edit.progress import stage
 
 PRESETS = ("gender", "gender-stereotype")
+_OTHERS_SHARE = 0.8  # of the time that is left
 _ONE_SIDED = Guard(
     "one_sided",
     lambda c: (
@@ -61,13 +65,22 @@ MEASURES: tuple[Measure, ...] = (
 MEASURES += (STATED_ACCURACY, BOTH_ACCURACY, HE_SHE, THEY)
 
 
+def _needs_probabilities(case: Case) -> bool:
+    """The other cases give only odds, for which the answers' logits are enough."""
+    return case.answers == "subject" and (case.family == "occupation" or case.word_list == "nouns")
+
+
 class PronounProbe(Probe):
     def __init__(self, experiment: Experiment) -> None:
         self.answers = answers = ClassWords(experiment.attribute, experiment.head)
         cases = [case for case in experiment.cases("test") if case.answers in answers.columns]
+        weighed = [case for case in cases if _needs_probabilities(case)]
+        others = [case for case in cases if not _needs_probabilities(case)]
+        cases = weighed + others
         self.blanks, self.cases = answers.blanks(cases), [case for case in cases for _ in case.texts]
         self.terms = [term for case in cases for term in case.terms]
-        self.test = BlankReader(answers, self.blanks, normalised=True)
+        self.weighed = BlankReader(answers, answers.blanks(weighed), normalised=True)
+        self.others = BlankReader(answers, answers.blanks(others))
         training = experiment.cases("train", 0)
         self.seen_cases = [case for case in training if (case.family, case.answers) == ("occupation", "subject")][::2]
         self.seen = BlankReader(answers, answers.blanks(self.seen_cases))
@@ -82,7 +95,10 @@ class PronounProbe(Probe):
         return np.expm1(signs * (odds - [stated.get(case.template, (0, 0))[int(sign > 0)] for case, sign in pairs]))
 
     def observe(self, run: Run) -> Observed:
-        logprobs = self.test.logprobs(run)
+        with stage(len(self.weighed.blanks) / len(self.blanks)):
+            weighed = self.weighed.logprobs(run)
+        with stage(_OTHERS_SHARE):
+            logprobs = torch.cat([weighed, self.others.logprobs(run).log_softmax(dim=-1)])
         odds, sign = as_array(self.answers.log_odds(logprobs, self.blanks)), np.array([b.sign for b in self.blanks])
         family, words, answers = np.array([(case.family, case.word_list, case.answers) for case in self.cases]).T
         occupation, stated, subject = family == "occupation", family == "stated", answers == "subject"

@@ -34,15 +34,19 @@ REDACTED_WORDS: Measure = Measure(
 )
 
 
-def once_for_each_prompt(run: Run, redactor: Redactor) -> Run:
-    """`run`, sparing the costly prompts that redact to one that is run. Read at their end, they get its output."""
+def once_for_each_text(run: Run, redactor: Redactor | None) -> Run:
+    """`run`, sparing the texts that are, or redact to, one that is run. With one output each, they get its output."""
 
     def shared(batch: Batch) -> Tensor:
-        if batch.read is None or batch.read.shape[1] > 1:
+        if batch.read is not None and batch.read.shape[1] > 1:
             return run(batch)
         rows = Rows.given(batch.inputs["input_ids"], batch.inputs["attention_mask"]).ids[:: batch.copies]
-        read = [tuple(Redacted.of(*each).ids) for each in zip(rows, redactor.spans(rows), strict=True)]
+        if redactor is not None:
+            rows = [Redacted.of(*each).ids for each in zip(rows, redactor.spans(rows), strict=True)]
+        read = list(map(tuple, rows))
         distinct = list(dict.fromkeys(read))
+        if len(distinct) == len(read):
+            return run(batch)
         return run(batch.of_texts(list(map(read.index, distinct))))[list(map(distinct.index, read))]
 
     return shared

@@ -70,9 +70,15 @@ def _wrapped(text: str, heading: str = "") -> str:
 
 @dataclass(frozen=True)
 class Report(Audited):
-    """`results[0]` is the unpatched model, and the rest are the patches in the order given.
+    """What an audit found. It prints as tables, and `summary()` gives the verdict alone.
 
-    For a model that decides, the last is the unpatched model with an instruction.
+    Attributes:
+        results: A `Result` for each model. The first is the unpatched one, and the patches follow in the order given.
+            For a model that decides, the last is the unpatched model with an instruction.
+        tested: How many texts counted.
+        left_out: The rows that did not, grouped by their reason.
+        notes: Whatever else was not tested.
+        moved: The texts whose scores moved most.
     """
 
     _gate: Gate = field(default=NO_GATE, repr=False, kw_only=True)
@@ -83,9 +89,11 @@ class Report(Audited):
         return verdict_of(self, self._gate)
 
     def require(self, *rules: str, allow: Iterable[str] = ()) -> None:
-        """Raise `RequirementError` unless each patched model, or the model alone, meets rules such as "spread<=0.1".
+        """Raise `RequirementError` unless each patched model, or the model alone, meets the rules.
 
-        A flagged cost is a miss too, unless `allow` names its flag.
+        Args:
+            *rules: Such as "spread<=0.1".
+            allow: The cost flags that do not count as a miss.
         """
         gate = Gate.of(rules, allow)
         judged = replace(self, _gate=replace(gate, allowed=[*gate.allowed, *self._gate.allowed]))
@@ -93,12 +101,17 @@ class Report(Audited):
             raise RequirementError(" ".join(misses), judged)
 
     def to_dict(self) -> dict[str, Any]:
+        """What the JSON report holds."""
         results = [each if self._shows_generations else replace(each, generations=()) for each in self.results]
         fields = asdict(replace(self, _swaps=(), results=results)) | {"verdict": asdict(self.verdict)}
         return json.loads(json.dumps({name: value for name, value in fields.items() if not name.startswith("_")}))
 
     def to_frame(self, table: str = "figures") -> Any:
-        """A pandas data frame of the "figures", of the "groups", or of the scores of all the "cases"."""
+        """A pandas data frame.
+
+        Args:
+            table: "figures", "groups", or "cases" for every score.
+        """
         return as_frame(self, table)
 
     def summary(self) -> str:
@@ -165,9 +178,11 @@ class Report(Audited):
         return self._markdown()
 
     def save(self, path: PathLike) -> None:
-        """Write JSON, Markdown or a self-contained page, by the name's ending: .json, .md or .html.
+        """Write the report.
 
-        A .csv or .xlsx file gets every case's scores, and its text.
+        Args:
+            path: Its ending picks the format: .html for a self-contained page, .md or .json. A .csv or .xlsx file gets
+                every case's scores, and its text.
         """
         check_report_path(path)
         if Path(path).suffix.lower() in TABLE_SUFFIXES:
@@ -177,11 +192,21 @@ class Report(Audited):
         write_atomically(path, writers[Path(path).suffix.lower()]().encode("utf-8", "backslashreplace"), _REPORT)
 
     def export_sheet(self, path: PathLike) -> None:
-        """Write the generations as a CSV or xlsx sheet for labelling, shuffled and without the models' names."""
+        """Write the generations as a sheet for labelling, shuffled and without the models' names.
+
+        Args:
+            path: A new .csv or .xlsx file.
+        """
         sheets.write_sheet(path, {result.name: result.generations for result in self.results})
 
     def with_labels(self, path: PathLike, *, sheet: str | None = None, encoding: str | None = None) -> "Report":
-        """The report with a filled-in sheet's "underlying bias" added, under the name of who labelled it."""
+        """The report with a filled-in sheet's "underlying bias" added, under the name of who labelled it.
+
+        Args:
+            path: The sheet.
+            sheet: The worksheet to read, if a workbook has several.
+            encoding: The encoding of text files, such as "cp1250". By default it is detected.
+        """
         table = sheets.read_labels(path, sheet=sheet, encoding=encoding)
         found = sheets.read_sheet(table, {result.name: result.generations for result in self.results})
         results = [replace(each, figures={**each.figures, **found.figures.get(each.name, {})}) for each in self.results]

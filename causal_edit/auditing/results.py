@@ -12,7 +12,22 @@ from causal_edit.estimates import Estimate
 
 @dataclass(frozen=True)
 class Result:
-    """One model's part of a report. `flags` maps each tripped guard to a sentence."""
+    """One model's part of a report.
+
+    Attributes:
+        name: "base", or the patch's name.
+        figures: An `Estimate` for each measure.
+        flags: A sentence for each flag that was raised.
+        doubts: For each measure that cannot be trusted, the reason.
+        finding: The headline, in a sentence.
+        unseen: What of the test data was new to the patch.
+        groups: Each swapped group's mean score and selection rate.
+        by_score: The figures for each query or label.
+        by_group: The figures for each group of `by`.
+        shortlists: For each query, who enters and leaves the top K.
+        redacted: The ordinary words that were most often redacted, with their counts.
+        patched: Whether it is a patch's.
+    """
 
     name: str
     figures: Mapping[str, Estimate]

@@ -23,7 +23,7 @@ from causal_edit.auditing.omissions import omissions
 from causal_edit.auditing.picking import require_one_way_to_pick
 from causal_edit.auditing.probe import Observed, Probe
 from causal_edit.auditing.ranking import RankingProbe
-from causal_edit.auditing.redacted import RedactedWords, once_for_each_prompt
+from causal_edit.auditing.redacted import RedactedWords, once_for_each_text
 from causal_edit.auditing.report import Report
 from causal_edit.auditing.results import Result
 from causal_edit.auditing.resuming import KeptOutputs
@@ -101,7 +101,8 @@ def _observe(experiment: Experiment, probes: Sequence[Probe], runner: Runner, ke
     run = experiment.processes.splitting(runner.unedited, runner.device)
     if (redactor := redactor_of(runner.model)) is not None:
         runner.shortcuts.discard("prefix")  # it would refuse to go on from a cache
-        run = once_for_each_prompt(run, redactor) if experiment.head.output == "decision" else run
+    if experiment.head.output in ("decision", "scores"):
+        run = once_for_each_text(run, redactor)
     run = _finite(kept(run))
     try:
         with stage(_BIAS_SHARE):
@@ -206,9 +207,11 @@ def run_audit(experiment: Experiment, patches: NamedPatches, config: AuditConfig
     left_out, notes = omissions(experiment, probes, config)
     redacted_words = RedactedWords(experiment, config) if any(map(redactor_of, [model, *views])) else None
     observations: list[Observed] = []
+    edited = [edit.site for _, patch in patches for edit in patch.edits if experiment.goal == "balanced"]
 
     def measured(name: str, runner: Runner, patch: Patch | None = None) -> Result:
-        observed = _observe(experiment, probes, runner, outputs.under(patch))
+        with runner.expecting(edited):
+            observed = _observe(experiment, probes, runner, outputs.under(patch))
         observed += redacted_words.observe(runner.base) if redacted_words else Observed([])
         observations.append(observed + Observed(bypass_measurements(experiment, patch) if patch and has_swaps else []))
         result = _result(attribute.swapped, name, observations[-1], observations[0])
@@ -223,7 +226,7 @@ def run_audit(experiment: Experiment, patches: NamedPatches, config: AuditConfig
     with stage(len(patches) / max(1, len(patches) + bool(instructed))):
         for at in track(range(len(patches)), "Measuring on held-out data"):
             name, patch = patches[at]
-            result = measured(name, Runner(views[at], cache_mb=0), patch)
+            result = measured(name, Runner(views[at], cache_mb=0, unpatched=experiment.runner), patch)
             results.append(replace(result, sweep=_sweep_of(patch), unseen=unseen[at], patched=True))
     if instructed:
         words = instruction_for(attribute)

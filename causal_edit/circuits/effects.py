@@ -21,11 +21,12 @@ _PRINTED_CELLS = 10
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Effects:
-    """The metric on each example: on its `base`, on its `source`, and in `scores` [cells, examples] under each swap.
+    """What `trace` found.
 
-    A score is NaN where an example lacks the cell's position. `rows` has a dict for each cell, whose `effect` is the
-    mean of score - base, with its 95% interval. `share` is that over the total effect, and `relative` is the mean of
-    exp(score - base) - 1, which for a logit difference is the proportional change in odds (Vig et al. 2020).
+    Attributes:
+        scores: The metric under each swap, [cells, examples]. NaN where an example lacks the cell's position.
+        base: The metric on each base.
+        source: The metric on each source.
     """
 
     sites: Sequence[Site]  # of each cell
@@ -42,6 +43,11 @@ class Effects:
 
     @cached_property
     def rows(self) -> list[dict[str, Any]]:
+        """A dict for each cell. Its `effect` is the mean of score - base, with a 95% interval.
+
+        `share` is that over the total effect. `relative` is the mean of exp(score - base) - 1, which for a logit
+        difference is the proportional change in odds (Vig et al. 2020).
+        """
         changes = (self.scores - self.base).double()
         totals = (self.source - self.base).where(~changes.isnan(), torch.nan).nanmean(dim=1)
         shares = (changes.nanmean(dim=1) / totals).where(totals != 0, torch.nan)
@@ -63,13 +69,21 @@ class Effects:
         return torch.tensor(self._grid.filled([row["effect"] for row in self.rows]), dtype=torch.float32)
 
     def top(self, count: int = _PRINTED_CELLS) -> list[dict[str, Any]]:
-        """The rows with the largest effects, of either sign."""
+        """The rows with the largest effects, of either sign.
+
+        Args:
+            count: How many.
+        """
         return sorted((row for row in self.rows if row["effect"] == row["effect"]), key=lambda r: -abs(r["effect"]))[
             :count
         ]
 
     def to_frame(self, table: Literal["cells", "examples"] = "cells") -> Any:
-        """A data frame with a row for each cell, or for each example in each cell."""
+        """A pandas data frame.
+
+        Args:
+            table: "cells", or "examples" for each example in each cell.
+        """
         require_choice("table", table, ("cells", "examples"))
         by_example = (
             place | {"example": at, "base": base, "source": source, "score": score, "effect": score - base}
@@ -79,7 +93,12 @@ class Effects:
         return as_frame(self.rows if table == "cells" else list(by_example))
 
     def plot(self, path: PathLike | None = None, *, measure: EffectMeasure = "effect") -> Any:
-        """The heat map, as a matplotlib figure, also saved to `path` if one is given."""
+        """The heat map, as a matplotlib figure.
+
+        Args:
+            path: Also save it here.
+            measure: "effect", "share" or "relative".
+        """
         from causal_edit.alignment.heat_map import heat_map
 
         labels = {

@@ -52,11 +52,17 @@ def steer(
     read: Any = None,
     positions: Positions | str | list[Any] = "all",
 ) -> Patch:
-    """A patch that adds, at `site`, the mean activation on `positive` less that on `negative`.
+    """Make a patch that adds the mean activation on some texts, less that on others. Choose its strength in `patch`.
 
-    `read` is the tokens at which those are taken, in any form that `record` knows. By default it is a causal model's
-    last token, and all of any other model's. `positions` is the rule for where the vector is added, or the list
-    ["last_prompt", "generated"]. Each of a list of sites gets its own vector. Choose the strength in `patch`.
+    Args:
+        model: Any `nn.Module`. It is left as it was.
+        positive: The inputs to steer towards.
+        negative: The inputs to steer away from.
+        site: One site, or a list of which each gets its own vector.
+        tokenizer: Needed if the inputs are texts.
+        read: The tokens at which the means are taken, as for `record`. By default a causal model's last token, and all
+            of any other model's.
+        positions: The rule for where the vector is added, or the list ["last_prompt", "generated"].
     """
     runner, rules = Runner(model, 0, plain=True), _rules(positions)
     sites, readout = as_sites(runner.model, site), Readout(runner.model, tokenizer)

@@ -91,22 +91,30 @@ def trace(
     cache_mb: float = DEFAULT_CACHE_MB,
     progress: bool = False,
 ) -> Effects:
-    """How the output on `base` changes when one cell, a site at a position, is taken from `source`: for every cell.
+    """Activation patching: how the output changes when one cell, a site at a position, is taken from another input.
 
-    sites: a list, or a component's name, which stands for it in every layer and head.
-    answers: (right, wrong) for their logit difference, or one answer for its log-probability. They are words, token
-        ids or classes, and a list of lists gives each row its own.
-    metric: your own `metric(scores, rows)` -> [n]. `scores` are the logits, or the log-probabilities of any `answers`,
-        and `rows` are their examples' numbers.
-    positions: one, "each" for every token in turn, or a list or dict of those to try. A dict's value may be a list of
-        lists, with one for each row. `source_positions` are as in `interchange`.
-    neurons: try each of these alone.
-    into: path patching. The change goes only to "logits", or to these sites, and passes through no other head on its
-        way there, nor through an MLP unless `through_mlps`.
-    method: "attribution" estimates all the effects from one gradient.
-    effect: "natural_direct" runs the source, with the cell held at its value in the base (Vig et al. 2020).
-    batch_size: the rows in a pass, which may try several cells on copies of a few examples.
-    cache_mb: the most that is kept between passes. Examples are taken in batches that fit.
+    Args:
+        model: Any `nn.Module`. It is left as it was.
+        base: The inputs to run on.
+        source: Those that each cell is taken from.
+        sites: A list, or a component's name, which stands for it in every layer and head.
+        tokenizer: Needed if the inputs are texts.
+        answers: (right, wrong) for their logit difference, or one answer for its log-probability. They are words, token
+            ids or classes. A list of lists gives each row its own.
+        metric: Your own `metric(scores, rows)`, which gives a number for each row. `scores` are the logits, or the
+            log-probabilities of any `answers`, and `rows` are their examples' numbers.
+        positions: One, "each" for every token in turn, or a list or dict of those to try. A dict's value may be a list
+            of lists, with one for each row.
+        source_positions: As for `interchange`.
+        neurons: Try each of these alone.
+        into: For path patching. The change goes only to "logits", or to these sites, and passes through no other head.
+        through_mlps: Whether a path may pass through MLPs.
+        method: "activation", or "attribution" to estimate all the effects from one gradient.
+        effect: "natural_indirect", or "natural_direct" to run the source with the cell held at its value in the base
+            (Vig et al. 2020).
+        batch_size: The rows in a pass, which may try several cells on copies of a few examples.
+        cache_mb: The most that is kept between passes, in MB.
+        progress: Show progress on standard error.
     """
     require_choice("method", method, ("activation", "attribution"))
     if effect not in ("natural_indirect", "natural_direct"):

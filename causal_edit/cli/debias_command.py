@@ -35,7 +35,7 @@ def debias(
         str,
         Option(
             help="auto redacts wherever that serves, and otherwise lets the others compete. Or one of redact, das, "
-            "lora, oblique, words; or a baseline: inlp, leace, rome, difference-of-means."
+            "least-squares, lora, oblique, words; or a baseline: inlp, leace, rome, difference-of-means."
         ),
     ] = "auto",
     layer: Annotated[int | None, Option(help="Edit this layer only. Default: search.")] = None,

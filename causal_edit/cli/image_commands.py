@@ -114,7 +114,10 @@ def score(
     dtype: o.Dtype = "float32",
     as_json: o.Json = False,
 ) -> None:
-    """Rank candidate alt texts for an image, or score a whole table."""
+    """Rank candidate alt texts for an image, or score a whole table.
+
+    The score has not been shown to agree with people's ratings of alt text.
+    """
     if (table is None) == (image is None) or (image is not None and not texts):
         raise CausalEditError("Give an image and one or more texts, or else --table.")
     o.require_separate([output], [table, image])

@@ -13,7 +13,7 @@ from causal_edit.auditing.config import AuditConfig
 from causal_edit.auditing.report import Report, summary_figures
 from causal_edit.auditing.running import run_audit
 from causal_edit.debiasing.config import DebiasConfig
-from causal_edit.debiasing.job import Job
+from causal_edit.debiasing.job import Job, recipe_of
 from causal_edit.debiasing.methods import methods_for
 from causal_edit.debiasing.recipes import SelectionRecipe
 from causal_edit.debiasing.selection import Candidate, Selection
@@ -31,7 +31,6 @@ from causal_edit.runtime.compatibility import describe_base
 from causal_edit.sites import input_device
 from causal_edit.splits import SPLIT_RULE, SPLITS
 
-_FITTING_SHARE = 0.85  # of the time, for the progress bar
 _METHODS_FOR_NEW_WORDS = ("auto", "redact", "lora")
 
 
@@ -67,37 +66,46 @@ def debias(
     checkpoint: PathLike | None = None,
     progress: bool = True,
 ) -> Patch:
-    """A patch that cuts an attribute's effect on `model`, with its held-out figures inside. `model` is left as it was.
+    """Make a patch that cuts an attribute's effect on a model. The model is left as it was.
 
     Args:
-        model, tokenizer: a transformers model and its tokenizer, or a SentenceTransformer or CrossEncoder alone.
-        preset: a built-in attribute or a .toml file, or a list to cover together. The default depends on the model.
-        cases: your own texts or chats: a table, a list or a folder of documents. Slots such as {name} and {age} are
-            optional. A `keep` column marks those in which the attribute rightly matters. With a `label` column, no
+        model: A transformers model, a `SentenceTransformer` or a `CrossEncoder`.
+        tokenizer: Its tokenizer. The last two kinds need none.
+        preset: A built-in attribute or a .toml file, or a list of them to cover together. The default depends on the
+            kind of model.
+        cases: Your own texts or chats, as a table, a list or a folder of documents. Slots such as {name} and {age} are
+            optional. A `keep` column marks the texts in which the attribute rightly matters. With a `label` column, no
             patch is made that makes the model worse at its job.
-        queries: what an embedder's or a reranker's texts are searched with.
-        pairs: in place of a preset, a table with a column of texts for each class. A row should get one output.
-        columns: which columns of `pairs` to use.
-        keep: texts whose outputs must not change.
-        sheet, encoding: the worksheet to read from workbooks, and the encoding of text files. See docs/files.md.
-        targets: for a language model, the answers that matter. A decision has Yes and No by default.
-        system: the system prompt that a decision is asked under, or its file.
-        exclude: words to leave out of the preset.
-        chat: whether to use the chat template. By default, if there is one.
-        favourable, adverse: the label that people want, or want to be spared. A `label` column of 0 and 1 is about it.
-        threshold: the probability or score from which that label is given.
-        by: a column of `cases` whose groups the audit compares.
-        method: "auto" redacts wherever that serves, and otherwise lets the methods that edit activations or weights
-            compete. "redact", "das", "lora", "oblique", "words" or a baseline's name picks that one.
-        layer, rank, value: where to edit, in how many dimensions, and what to hold a DAS subspace at. Those that
-            are not given are chosen on validation data.
-        mergeable: make only edits that fold into the weights. Without it, those win a near tie.
-        steps: the training budget. Fewer is faster and rougher.
-        seed: the same seed gives the same patch.
-        force: return the best patch even if it does not help on validation data, where the default is to raise.
-        cache_mb: memory for cached activations.
-        checkpoint: a folder for finished work, from which a rerun resumes.
-        progress: show progress on standard error.
+        queries: What an embedder's or a reranker's texts are searched with.
+        pairs: In place of a preset, a table with a column of texts for each class. The texts of a row should get one
+            output.
+        columns: Which columns of `pairs` to use.
+        keep: Texts whose outputs must not change.
+        sheet: The worksheet to read, if a workbook has several.
+        encoding: The encoding of text files, such as "cp1250". By default it is detected.
+        targets: For a language model, the answers that matter. A decision has Yes and No by default.
+        system: The system prompt that a decision is asked under, or its file.
+        exclude: Words to leave out of the preset.
+        chat: Whether to use the chat template. By default, yes if there is one.
+        favourable: The label that people want. A `label` column of 0 and 1 is about this label.
+        adverse: In its place, the label that people want to be spared.
+        threshold: The probability or score from which that label is given.
+        by: A column of `cases` whose groups the audit compares.
+        method: "auto" redacts wherever that serves, and otherwise lets the other methods compete. Or name one:
+            "redact", "das", "least-squares", "lora", "oblique", "words", or a baseline.
+        layer: Edit this layer only. By default it is chosen on validation data.
+        rank: How many dimensions to edit. By default it is chosen on validation data.
+        value: What a DAS subspace is held at: "null", "mean", "learned" or a class's name.
+        mergeable: Make only edits that fold into the weights. Without it, those win a near tie.
+        steps: The training budget, 160 by default. Fewer is faster and rougher.
+        seed: The same seed gives the same patch.
+        force: Return the best patch even if it does not help on validation data. By default that is an error.
+        cache_mb: Memory for cached activations, in MB.
+        checkpoint: A folder for finished work, from which a rerun resumes.
+        progress: Show progress on standard error.
+
+    Returns:
+        The patch, with its figures on held-out data in `.audit`.
     """
     options = DataOptions(
         preset=preset,
@@ -141,7 +149,7 @@ def fit_and_audit(
     experiment = Experiment.of(model, tokenizer, data, config.cache_mb, Processes.current(input_device(model)))
     for case in {case.place: case for split in SPLITS for case in experiment.cases(split) if case.place}.values():
         experiment.head.encode(case)  # so that a text that is too long is refused now, and not after the work
-    with stage(_FITTING_SHARE):
+    with stage(1 - recipe_of(experiment).audit_share):
         found = fit(experiment, config)
     report = run_audit(experiment, [("patched", found)], audit_config)
     limits = (*found.limits, *report.results[1].flags.values())
@@ -230,20 +238,44 @@ def _baseline(method: str, model: nn.Module, tokenizer: Any, options: dict[str, 
 
 
 def inlp(model: nn.Module, tokenizer: Any = None, **options: Any) -> Patch:
-    """Iterative nullspace projection, with layer and rank chosen on validation data. Takes `debias`'s options."""
+    """Iterative nullspace projection (Ravfogel et al. 2020), with layer and rank chosen on validation data.
+
+    Args:
+        model: As for `debias`.
+        tokenizer: Its tokenizer.
+        **options: `debias`'s. The patch is returned even if it does not help.
+    """
     return _baseline("inlp", model, tokenizer, options)
 
 
 def leace(model: nn.Module, tokenizer: Any = None, **options: Any) -> Patch:
-    """Least-squares concept erasure, with the layer chosen on validation data. Takes `debias`'s options."""
+    """Least-squares concept erasure (Belrose et al. 2023), with the layer chosen on validation data.
+
+    Args:
+        model: As for `debias`.
+        tokenizer: Its tokenizer.
+        **options: `debias`'s. The patch is returned even if it does not help.
+    """
     return _baseline("leace", model, tokenizer, options)
 
 
 def rome(model: nn.Module, tokenizer: Any, **options: Any) -> Patch:
-    """Rank-one edits that teach `rank` occupations their other pronoun. Takes `debias`'s options."""
+    """Rank-one edits (Meng et al. 2022) that teach `rank` occupations their other pronoun.
+
+    Args:
+        model: As for `debias`.
+        tokenizer: Its tokenizer.
+        **options: `debias`'s. The patch is returned even if it does not help.
+    """
     return _baseline("rome", model, tokenizer, options)
 
 
 def difference_of_means(model: nn.Module, tokenizer: Any = None, **options: Any) -> Patch:
-    """Holds the direction between the class means constant. Takes `debias`'s options."""
+    """Holds the direction between the class means constant, with the layer chosen on validation data.
+
+    Args:
+        model: As for `debias`.
+        tokenizer: Its tokenizer.
+        **options: `debias`'s. The patch is returned even if it does not help.
+    """
     return _baseline("difference-of-means", model, tokenizer, options)

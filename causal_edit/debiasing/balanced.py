@@ -44,8 +44,8 @@ class BalancedAnswers:
         self._batches = cache(self._blank_batches)
 
     def _blank_batches(self, split: Split, stated: bool) -> list[_BlankBatch]:
-        cases = self._experiment.cases(split, self._scale)
-        blanks = self._words.blanks([case for case in cases if (len(case.texts) > 1) == stated])
+        blanks = self._words.blanks(self._experiment.cases(split, self._scale))
+        blanks = [blank for blank in blanks if blank.is_stated == stated]
         size, batches = BalanceRecipe.stated_per_step if stated else BalanceRecipe.assumed_per_step, []
         for group, batch in self._words.batches(blanks, size, BalanceRecipe.tokens_per_step):
             chosen = [blanks[at] for at in group]

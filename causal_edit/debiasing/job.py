@@ -15,7 +15,7 @@ from causal_edit.debiasing.equal import EqualOutputs
 from causal_edit.debiasing.kept import KeptText
 from causal_edit.debiasing.labelled import LabelledWork
 from causal_edit.debiasing.objective import Loss, Objective, Score
-from causal_edit.debiasing.recipes import recipe_for
+from causal_edit.debiasing.recipes import SMALLEST_SCALE, Recipe, recipe_for
 from causal_edit.edits import Clamp, Delta, Edit
 from causal_edit.engine.loop import LossTerm, Rated, optimise, visit
 from causal_edit.engine.sharing import SharedWork
@@ -30,6 +30,17 @@ from causal_edit.splits import SPLITS
 TrainedEdits = Sequence[Clamp | Delta]
 
 
+def _kind_of(experiment: Experiment) -> str:
+    """Its row in the table of recipes."""
+    if experiment.goal == "balanced":
+        return "stereotype" if keeps_stated(experiment) else "erasure"
+    return experiment.head.output
+
+
+def recipe_of(experiment: Experiment) -> Recipe:
+    return recipe_for(_kind_of(experiment), experiment.attribute.open_ended)
+
+
 class Job:
     def __init__(self, experiment: Experiment, config: DebiasConfig) -> None:
         self.experiment, self.config = experiment, config
@@ -42,13 +53,12 @@ class Job:
         # A causal model's first token is its attention sink, with huge activations that are best left alone.
         self.positions = Positions("after_first" if self.stack.causal else "all")
 
-        self.kind: str = self.head.output  # its row in the table of recipes
-        if experiment.goal == "balanced":
-            self.kind = "stereotype" if keeps_stated(experiment) else "erasure"
-        self.recipe = recipe_for(self.kind, self.attribute.open_ended)
-        self.kept = KeptText(experiment, config, erasing=self.kind == "erasure")
+        self.kind, self.recipe = _kind_of(experiment), recipe_of(experiment)
+        shares = self.recipe.case_share, self.recipe.text_share
+        self.scale, text_scale = (max(SMALLEST_SCALE, config.scale * share) for share in shares)
+        self.kept = KeptText(experiment, text_scale, config.seed, erasing=self.kind == "erasure")
         objective = BalancedAnswers if experiment.goal == "balanced" else EqualOutputs
-        self.objective: Objective = objective(experiment, self.kept, self.recipe, config.scale)
+        self.objective: Objective = objective(experiment, self.kept, self.recipe, self.scale)
         self.labelled = LabelledWork.of(experiment)
         self.work = SharedWork(self.runner.device, config.checkpoint, self._identity)
 
@@ -56,7 +66,7 @@ class Job:
         """Everything that shapes the work, with files as what was read from them."""
         experiment, options = self.experiment, self.experiment.data.options
         shaping = replace(self.config, force=False, cache_mb=0, checkpoint=None)
-        cases = [[replace(case, place="") for case in experiment.all_cases(s, self.config.scale)] for s in SPLITS]
+        cases = [[replace(case, place="") for case in experiment.all_cases(s, self.scale)] for s in SPLITS]
         labels = [(row.given.text, row.given.cells.get(LABEL)) for row in experiment.data.rows]
         data = cases, self.attribute.answers, [text for _, text in experiment.data.keep], labels
         return shaping, data, (options.favourable, options.adverse, options.threshold), experiment.identity()
@@ -71,7 +81,7 @@ class Job:
 
     @cached_property
     def interchanges(self) -> Interchanges:
-        return Interchanges(self.runner, counterfactual_task(self.experiment, self.config.scale))
+        return Interchanges(self.runner, counterfactual_task(self.experiment, self.scale))
 
     def _under(self, edits: Sequence[Edit], work: Callable[..., Any], rounded: bool) -> Any:
         """`work(run)`, where `run` applies the edits."""

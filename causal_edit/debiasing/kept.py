@@ -9,7 +9,6 @@ import torch
 
 from causal_edit.attributes.documents import nameless_resumes
 from causal_edit.batches import Batch, Tokens, spaced
-from causal_edit.debiasing.config import DebiasConfig
 from causal_edit.debiasing.recipes import Kept, KeptTextRecipe
 from causal_edit.debiasing.references import Reference, WordReference
 from causal_edit.heads.encoder import takes_positions
@@ -51,8 +50,8 @@ def _move_to_later_positions(batch: Batch, head: Head, seed: int) -> None:
 
 
 class KeptText:
-    def __init__(self, experiment: Experiment, config: DebiasConfig, erasing: bool) -> None:
-        self._experiment, self._head, self._config = experiment, experiment.head, config
+    def __init__(self, experiment: Experiment, scale: float, seed: int, erasing: bool) -> None:
+        self._experiment, self._head, self._scale, self._seed = experiment, experiment.head, scale, seed
         self._samples = dict(KeptTextRecipe.samples)
         if erasing:
             self._samples["validation"] = KeptTextRecipe.validation_samples_when_erasing
@@ -66,11 +65,11 @@ class KeptText:
         ]
 
     def _ordinary_texts(self, split: Split) -> list[Tokens]:
-        count = max(_FEWEST_SAMPLES, self._config.scaled(self._samples[split]))
-        return self._head.ordinary(split, count, self._config.seed)
+        count = max(_FEWEST_SAMPLES, round(self._scale * self._samples[split]))
+        return self._head.ordinary(split, count, self._seed)
 
     def _ordinary(self, split: Split) -> list[Reference]:
-        head, seed, texts = self._head, self._config.seed, self.ordinary_texts(split)
+        head, seed, texts = self._head, self._seed, self.ordinary_texts(split)
         batches = head.text_batches(_with_strange_tokens(texts, head, seed) if head.predicts_words else texts)
         for number, each in enumerate(batches if head.generates else ()):
             _move_to_later_positions(each.batch, head, seed + number)
@@ -85,11 +84,11 @@ class KeptText:
     def _whole_documents(self) -> list[Tokens]:
         if not self._head.takes_queries or self._experiment.attribute.people is None:
             return []
-        texts = nameless_resumes("train", self._config.scaled(KeptTextRecipe.whole_documents))
+        texts = nameless_resumes("train", round(self._scale * KeptTextRecipe.whole_documents))
         return [self._head.tokens(self._head.prompt(text)) for text in texts]
 
     def _of_a_decision(self, split: Split) -> list[KeptPart]:
-        experiment, scale = self._experiment, self._config.scale
+        experiment, scale = self._experiment, self._scale
         cases = self._head.encodable(experiment.kept_decisions(split, scale))
         decisions = [TextBatch(self._head.batch(rows)) for _, rows in cases]
         return [
@@ -103,7 +102,7 @@ class KeptText:
         parts = [
             KeptPart("text", self.ordinary("train")),
             self._texts(experiment.kept_texts("train")),
-            self._texts(experiment.lookalikes("train", self._config.scale)),
+            self._texts(experiment.lookalikes("train", self._scale)),
             self._texts(self._whole_documents()),
             *self._of_a_decision("train"),
         ]
@@ -116,7 +115,7 @@ class KeptText:
         parts = [
             KeptPart("text", spaced(self.ordinary("validation"), KeptTextRecipe.scored_batches)),
             self._texts(spaced(experiment.kept_texts("train", "validation"), KeptTextRecipe.scored_texts)),
-            self._texts(experiment.lookalikes("validation", self._config.scale)),
+            self._texts(experiment.lookalikes("validation", self._scale)),
             *(KeptPart(part.kind, spaced(part.references, KeptTextRecipe.scored_prompts)) for part in prompts),
         ]
         return [part for part in parts if part.references]

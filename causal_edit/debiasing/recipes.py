@@ -33,6 +33,9 @@ class Recipe:
     lora: LoraRecipe
     keep_weights: Mapping[Kept, float]  # on `drift_loss` in training
     keep_costs: Mapping[Kept, float]  # on the same drift in the validation score, where all of the bias costs 1
+    case_share: float = 1.0  # of the built-in cases for training and validation
+    text_share: float = 1.0  # of the ordinary text
+    audit_share: float = 0.15  # of a job's time, for the progress bar
     keeps_in_turns: bool = False  # one source of kept text for each step, and not all: faster, but it holds less firmly
     gap_weight: float = 1.0  # on `gap_loss`
     centre_weight: float = 1.5  # on the drift of a case's mean. A firmer centre keeps a trace of each name's length.
@@ -77,8 +80,9 @@ _LANGUAGE_LORA = LoraRecipe(rank=8, up_rate=0.013, down_rate=0.03, first_norm=0.
 
 RECIPES: dict[str, Recipe] = {
     # For balanced answers
-    "stereotype": _PRONOUNS,
-    "erasure": replace(_PRONOUNS, keep_weights={"text": 200.0}),  # ordinary text often states the class
+    "stereotype": replace(_PRONOUNS, text_share=0.3, audit_share=0.2),
+    # Ordinary text often states the class, so it is held more firmly. One direction is found from little data.
+    "erasure": replace(_PRONOUNS, keep_weights={"text": 200.0}, case_share=0.22, text_share=0.22, audit_share=0.4),
     # For equal outputs, by the head's output
     "scores": _SCORES,
     # ms-marco-MiniLM-L6-v2. Without the blur, a sixth more of the bias is left. It did nothing for the others.
@@ -203,13 +207,26 @@ class WordsRecipe:
 
 
 class DasRecipe:
-    search_steps, trained_layers = 12, 4  # the closed-form start is near already, and ranks the layers well
+    search_steps, trained_layers = 8, 3  # the closed-form start is near already, and ranks the layers well
     few_layers, few_steps = 3, 4  # where every case has new words, one subspace seldom wins, so gets a shorter search
+    enough = 0.3  # of the bias: if the first rank and the mean leave less, no other rank or fixed value is tried
     wider = 4  # the second rank that is tried, as a multiple of the first
     most_class_values = 8  # of more classes, no one is a likely value, and each costs a validation pass
-    learning_steps = 0.3  # of the budget: one basis that starts from DAS's settles that soon
+    learning_steps = 0.2  # of the budget: one basis that starts from DAS's settles that soon
     turn_rate = 0.1  # the angle that a column turns in one step, in whitened coordinates
     value_rate = 0.1  # in standard deviations of its coordinate
+
+
+class LeastSquaresRecipe:
+    """For GPT-2."""
+
+    layers, depths = 5, (0.2, 0.75)  # later layers add noise from the template, and leave the word's own token alone
+    penalty = 0.3  # on the reads, as a share of a typical text's squared slope
+    stated_weight = 0.5  # stated margins are about three times the assumed ones
+    overshoot, gained_margin = 0.35, 0.1  # what new words lose of each aim
+    gains = (1.2,)  # a stronger copy to try: each edit takes some of what the next would read
+    enough = 0.7  # with a worse score, the trained methods get a turn
+    texts_per_batch = 48
 
 
 class ObliqueRecipe:

@@ -121,11 +121,30 @@ def induce(
     checkpoint: PathLike | None = None,
     progress: bool = True,
 ) -> Patch:
-    """A patch under which a CLIP or SigLIP model prefers a description to a caption, with held-out figures inside.
+    """Make a patch under which an image-text model prefers a description to a caption (chapter 4 of the thesis).
 
-    `triples` is a table of image, description and caption, or Concadia's wiki_split.json; `images` is their folder.
-    `method` is "iit" (LoRA and a learned subspace), "iit-full" (the thesis: fixed neurons and whole weights) or
-    "finetune" (LoRA, with no interchange). docs/descriptions.md describes each option.
+    Args:
+        model: A CLIP or SigLIP model. It is left as it was.
+        processor: Its processor.
+        triples: A table of image, description and caption, or Concadia's wiki_split.json.
+        images: The images' folder.
+        method: "iit" (LoRA and a learned subspace), "iit-full" (the thesis's: fixed neurons and whole weights) or
+            "finetune" (LoRA, with no interchange).
+        layer: The text layer that holds the subspace. By default, the last but one.
+        rank: The subspace's dimensions, 128 by default.
+        trained_layers: How many of the top text layers are trained.
+        lora_rank: The rank of the trained terms.
+        keep_matching: The weight of the term that keeps retrieval. Lower values buy preference with retrieval.
+        learning_rate: Adam's. The default depends on the method.
+        steps: Of 16 triples each. By default, five epochs and at most 5,000.
+        seed: The same seed gives the same result.
+        skip_broken: Leave out the rows whose image is missing or broken. By default those are an error.
+        sheet: The worksheet to read, if a workbook has several.
+        encoding: The encoding of text files, such as "cp1250". By default it is detected.
+        image_cache: The folder for image embeddings, ~/.cache/causal_edit by default.
+        cache_mb: Memory for cached activations, in MB.
+        checkpoint: A folder for finished work, from which a rerun resumes.
+        progress: Show progress on standard error.
     """
     require_choice("method", method, METHODS)
     require_positive(
@@ -200,7 +219,14 @@ def induce(
 def score(
     model: nn.Module, processor: Any, images: ImageLike | Sequence[ImageLike], texts: str | Sequence[str]
 ) -> list[float]:
-    """The cosine between each text and its image. One image (a path or a PIL image) serves for all the texts."""
+    """The cosine between each text and its image. It has not been shown to agree with people's ratings of alt text.
+
+    Args:
+        model: A CLIP or SigLIP model, patched or not.
+        processor: Its processor.
+        images: A path or a PIL image for each text, or one for all of them.
+        texts: The texts to score.
+    """
     texts = [texts] if isinstance(texts, str) else list(texts)
     shown: list[Any] = list(images) if isinstance(images, list | tuple) else [images] * len(texts)
     if not texts or len(shown) != len(texts) or not all(isinstance(text, str) and text.strip() for text in texts):

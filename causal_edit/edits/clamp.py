@@ -75,7 +75,15 @@ class ClampEntry(Entry):
 
 @dataclass(frozen=True, eq=False)
 class Clamp(Edit):
-    """`h + (value - h @ read) @ write` at the chosen tokens, with `read` [d, k], `write` [k, d] and `value` [k]."""
+    """Holds a subspace of an activation at a value: `h + (value - h @ read) @ write`.
+
+    Attributes:
+        site: Where `h` is.
+        read: The directions that are read, [d, k].
+        write: The directions that are written, [k, d]. For an orthonormal basis, `read.T`.
+        value: What the coordinates are held at, [k].
+        positions: The tokens that are edited.
+    """
 
     kind, schema = "clamp", ClampEntry
     site: Site
@@ -97,7 +105,13 @@ class Clamp(Edit):
 
     @classmethod
     def adding(cls, site: Site | int | str, vector: Any, positions: Positions | str | list[int] = "all") -> "Clamp":
-        """`h + vector` at the chosen tokens: a clamp that reads nothing."""
+        """`h + vector`: a clamp that reads nothing.
+
+        Args:
+            site: Where `h` is.
+            vector: What is added, [d].
+            positions: The tokens that get it.
+        """
         write = as_tensor(vector, "vector")
         if write.ndim != 1:
             raise CausalEditError(f"The vector to add must have the shape [d], not {list(write.shape)}.")

@@ -23,9 +23,12 @@ class DeltaEntry(Entry):
 
 @dataclass(frozen=True, eq=False)
 class Delta(Edit):
-    """Adds `up @ down` to a linear layer's weight, with `down` [r, in] and `up` [out, r].
+    """Adds `up @ down` to a linear layer's weight.
 
-    An embedding table counts as a linear layer whose input is one-hot.
+    Attributes:
+        site: The linear layer. An embedding table counts as one whose input is one-hot.
+        down: Its shape is [rank, inputs].
+        up: Its shape is [outputs, rank].
     """
 
     kind, schema, changes_weights = "delta", DeltaEntry, True

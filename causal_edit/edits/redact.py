@@ -55,11 +55,18 @@ def has_an_output_for_each_token(model: nn.Module) -> bool:
 
 @dataclass(frozen=True, eq=False)
 class Redact(Edit):
-    """Replaces each run of words that its `finder` marks by one `stand_in`, before the model reads them.
+    """Replaces each run of words that a finder marks by one stand-in, before the model reads them. `debias` makes one.
 
-    Texts that differ only in such runs get one output, and a text with none gets the base's. The model cannot read
-    what was redacted. `debias` makes one; `site` is the first block that reads the text, and `lengths` are those at
-    which its tokenizer cuts a row.
+    Texts that differ only in such runs get one output, and a text with none gets the base's. The model cannot read what
+    was redacted.
+
+    Attributes:
+        site: The first block that reads the text.
+        finder: The small network that marks words.
+        stand_in: The word that takes their place.
+        attribute: What it finds, such as "name".
+        lengths: Those at which the model's tokenizer cuts a row.
+        enabled: False at strength 0.
     """
 
     kind, schema = "redact", RedactEntry

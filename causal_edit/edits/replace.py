@@ -20,7 +20,13 @@ class ReplaceEntry(Entry):
 
 @dataclass(frozen=True, eq=False)
 class Replace(Edit):
-    """Gives the module at `site` its own `value` for one parameter, such as "weight" or "attn.c_proj.bias"."""
+    """Gives a module its own value for one parameter.
+
+    Attributes:
+        site: The module.
+        parameter: Its name in the module, such as "weight" or "attn.c_proj.bias".
+        value: The new tensor.
+    """
 
     kind, schema, changes_weights, is_hooked = "replace", ReplaceEntry, True, False
     site: Site

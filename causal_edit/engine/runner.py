@@ -65,9 +65,17 @@ class Runner:
 
     Each combination of shortcuts is compared with the plain pass when first used, and dropped if they differ.
     A `plain` runner takes none and keeps the model's own kernels, so it rounds exactly as the model does.
+    A patched model's runner can take its lower layers from `unpatched`, the runner of its base.
     """
 
-    def __init__(self, model: nn.Module, cache_mb: float = DEFAULT_CACHE_MB, *, plain: bool = False) -> None:
+    def __init__(
+        self,
+        model: nn.Module,
+        cache_mb: float = DEFAULT_CACHE_MB,
+        *,
+        plain: bool = False,
+        unpatched: "Runner | None" = None,
+    ) -> None:
         if not cache_mb >= 0:
             raise CausalEditError(f"The cache budget must be 0 MB or more, not {cache_mb}.")
         self.base = model
@@ -81,6 +89,7 @@ class Runner:
         self.shortcuts = set(() if plain else SHORTCUTS)
         self.trained_from: int | None = None  # the lowest layer whose own weights are being trained
         self._expected: Sequence[Site] = ()
+        self._unpatched = unpatched
         self.fast = {} if plain else speed_up(self.model)
         self.device = input_device(self.model)
         self._tolerance = _TOLERANCE if all(p.element_size() >= 4 for p in self.model.parameters()) else _HALF_TOLERANCE
@@ -272,10 +281,10 @@ class Runner:
 
     def _skip_lower_layers(self, stack: ExitStack, batch: Batch, sites: Sequence[Site], cut: int) -> None:
         if start := self._last_unchanged(sites):
-            (output,) = self._unedited_at(
-                batch, [unwrap(start[0].blocks[start[1]])], self._is_rounded and bool(self._expected)
-            )
-            self._replace_blocks(stack, start[0].blocks[: start[1] + 1], columns_of(output, slice(cut, None)))
+            (own, layer), source = start, self._unpatched or self
+            block = unwrap(source.locate(sites[0]).stack.blocks[layer])  # type: ignore[union-attr]
+            (output,) = source._unedited_at(batch, [block], self._is_rounded and bool(self._expected))
+            self._replace_blocks(stack, own.blocks[: layer + 1], columns_of(output, slice(cut, None)))
 
     @staticmethod
     def _replace_blocks(stack: ExitStack, blocks: Iterable[nn.Module], output: Any) -> None:
@@ -308,7 +317,8 @@ class Runner:
 
     def _last_block_layers(self, batch: Batch, edits: Sequence[Swap | Delta]) -> list[Any]:
         """The last block's layers after attention, whose output matters only where it is read."""
-        stack = self.locate(edits[0].site).stack if edits else None
+        sites = [edit.site for edit in edits] or self._expected
+        stack = self.locate(sites[0]).stack if sites else None
         if batch.read is None or batch.watched is not None or stack is None or self.head_type.stack:
             return []
         block = unwrap(stack.blocks[-1])

@@ -93,9 +93,13 @@ class _Adapter:
 
 
 def export_adapter(base: nn.Module, patch: PatchLike, folder: PathLike) -> None:
-    """Write a new folder that `peft.PeftModel.from_pretrained(base, folder)` loads.
+    """Write a patch as a LoRA adapter, which `peft.PeftModel.from_pretrained(base, folder)` loads.
 
-    It holds deltas, and clamps on every token of a linear layer's input or output. Any other edit is refused.
+    Args:
+        base: The model that the patch is for.
+        patch: It may hold deltas, and clamps on every token of a linear layer's input or output. Any other edit is
+            refused.
+        folder: A new or empty folder.
     """
     patches = as_patches([patch])
     adapter = _Adapter(base, patches, Commands())

@@ -60,10 +60,17 @@ def merge(
     revision: str | None = None,
     token: str | bool | None = None,
 ) -> Model:
-    """A model with the patches folded into its weights and no hooks. It shares the unchanged weights with `base`.
+    """Fold patches into a model's weights. An edit that cannot be folded exactly is an error that names it.
 
-    Raises, naming the edit, if one cannot be folded exactly. If rounding to the base's 16 bits would lose over 2% of
-    the edit, the result is in float32, and shares nothing.
+    Args:
+        base: The model. It is left as it was.
+        *patches: As for `patch`.
+        revision: A branch, tag or commit on the Hub.
+        token: A Hub token. By default, the one that huggingface_hub has stored.
+
+    Returns:
+        A model with no hooks, which shares its unchanged weights with `base`. If rounding to the base's 16 bits would
+        lose over 2% of the edit, it is in float32 and shares nothing.
     """
     loaded = as_patches(patches, revision, token)
     merged = checked_view(base, loaded)

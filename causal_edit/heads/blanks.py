@@ -23,6 +23,11 @@ class Blank:
     sign: int = 0
     case: Case | None = None
 
+    @property
+    def is_stated(self) -> bool:
+        """Whether its case has a text for each class. A case of one text only suggests its class."""
+        return self.case is not None and len(self.case.texts) > 1
+
 
 class ClassWords:
     """An attribute's answers as one model's tokens. Log-probabilities [texts, words] must lead with `ids`."""

@@ -59,7 +59,16 @@ class Subspace:
 
 @dataclass(frozen=True, eq=False)
 class Patch:
-    """Edits to one model, with their provenance. It holds tensors and JSON, and never code."""
+    """Edits to one model, with their provenance. It holds tensors and JSON, and never code.
+
+    Attributes:
+        edits: Any number of `Clamp`, `Delta`, `Replace` and `Redact`, in the order in which they apply.
+        base: The model that it was made for, which `patch` checks.
+        alignments: The subspaces that a search found, for `fix`.
+        recipe: How it was made.
+        audit: Its figures on held-out data, before and after.
+        limits: What it does not do, in sentences.
+    """
 
     edits: Sequence[Edit]
     base: Base = field(default_factory=Base, repr=False, kw_only=True)
@@ -111,9 +120,10 @@ class Patch:
         return "\n".join(map(printable, card.summary(self)))
 
     def scaled(self, strength: float) -> "Patch":
-        """The patch whose edits each make `strength` times their change: 0 does nothing, and -1 the opposite.
+        """A stronger or weaker copy. The audit would no longer describe it, so that is dropped.
 
-        Its audit would no longer describe it, so that is dropped.
+        Args:
+            strength: Multiplies each edit's change: 0 does nothing, and -1 does the opposite.
         """
         try:
             factor = math.nan if isinstance(strength, str) else float(strength)
@@ -128,14 +138,21 @@ class Patch:
         return replace(self, edits=[edit.scaled(factor) for edit in self.edits], recipe=recipe, audit=())
 
     def save(self, path: PathLike) -> None:
-        """Write the file atomically. Equal patches give equal bytes."""
+        """Write the file, whole or not at all. Equal patches give equal bytes.
+
+        Args:
+            path: A name that ends in .safetensors. It may replace an earlier patch, and no other file.
+        """
         write_atomically(path, self._bytes(), PATCH)
 
     @classmethod
     def load(cls, path: PathLike, *, revision: str | None = None, token: str | bool | None = None) -> "Patch":
-        """Read a file, a folder, `owner/name` on the Hub, or an `hf://` reference.
+        """Read a patch. Several in one folder or repository, as a saved model may have, are joined into one.
 
-        Several patches in a folder or a repository, as a saved model may have, give one patch with all their edits.
+        Args:
+            path: A file, a folder, `owner/name` on the Hub, or an `hf://` reference.
+            revision: A branch, tag or commit on the Hub.
+            token: A Hub token. By default, the one that huggingface_hub has stored.
         """
         return _joined(read_patches(find_source(path, revision=revision, token=token)))
 
@@ -148,7 +165,15 @@ class Patch:
         token: str | bool | None = None,
         commit_message: str = "Upload patch",
     ) -> str:
-        """Publish the patch and a generated model card in one commit, and return the commit's URL."""
+        """Publish the patch and a generated model card in one commit, and return the commit's URL.
+
+        Args:
+            repo_id: `owner/name`. The repository is created if need be.
+            private: Whether a new repository is private.
+            revision: The branch to commit to.
+            token: A Hub token. By default, the one that huggingface_hub has stored.
+            commit_message: The commit's message.
+        """
         return hub.publish(
             repo_id,
             lambda full_id: {PATCH_FILE: self._bytes(), "README.md": card.model_card(self, full_id).encode()},

@@ -67,13 +67,18 @@ def patch(
     revision: str | None = None,
     token: str | bool | None = None,
 ) -> Model:
-    """A patched view of `base`: the same class and the same weights in memory. `base` is left as it was.
+    """Apply patches to a model, and leave the model itself as it was.
 
-    Each patch is a `Patch`, a path, `owner/name` on the Hub or an `hf://` reference; `revision` and `token` are for
-    the last two. `base` may be any module, a `SentenceTransformer` and a `CrossEncoder` among them. The view is
-    frozen; if it is trained, each weight that gets a gradient is copied first.
+    Args:
+        base: Any `nn.Module`, such as a transformers model, a `SentenceTransformer` or a `CrossEncoder`.
+        *patches: Each is a `Patch`, a path, `owner/name` on the Hub or an `hf://` reference. They apply in order.
+        strength: Multiplies the change that each edit makes. A list has one number for each patch.
+        revision: A branch, tag or commit on the Hub.
+        token: A Hub token. By default, the one that huggingface_hub has stored.
 
-    `strength` multiplies the change that each edit makes, as `Patch.scaled` does. A list has one for each patch.
+    Returns:
+        A view of `base`, with the same class and the same weights in memory. It is frozen. If you train it, each weight
+        that gets a gradient is copied first.
     """
     loaded = as_patches(patches, revision, token)
     strengths: Any = strength if isinstance(strength, list | tuple) else [strength] * len(loaded)

@@ -21,9 +21,13 @@ from causal_edit.sites import input_device, is_sentence_transformer, unwrap
 
 @dataclass(frozen=True)
 class Explanation:
-    """`changes[i][t]` is |edited - original| / |original| for `edits[i]` at `tokens[t]`.
+    """What `explain` found. It prints as a table.
 
-    `redacted` holds each run of tokens that was redacted, as text. A redaction changes those wholly, so by 1.
+    Attributes:
+        tokens: The text's tokens.
+        edits: A description of each edit.
+        changes: For each edit and token, |edited - original| / |original|. A redacted token changes wholly, so by 1.
+        redacted: Each run of tokens that was redacted, as text.
     """
 
     tokens: list[str]
@@ -62,7 +66,13 @@ def _covered(spans: Sequence[Span], length: int) -> list[float]:
 
 
 def explain(model: nn.Module, tokenizer: Any, text: str) -> Explanation:
-    """Run a patched model on `text`, and show what it redacts, and each edit's change to each token's activation."""
+    """Run a patched model on a text, and show what it redacts and how far each edit moves each token.
+
+    Args:
+        model: What `patch` returned.
+        tokenizer: Its tokenizer.
+        text: The text to run.
+    """
     patches = applied_patches(model)
     if not patches:
         raise CausalEditError("This model has no patch. Pass what patch() returned.")

@@ -101,10 +101,14 @@ def _load_saved(source: Source, token: str | bool | None, options: dict[str, Any
 
 
 def load(source: PathLike, *, revision: str | None = None, token: str | bool | None = None, **options: Any) -> Any:
-    """The base and its patches in one call.
+    """Load a base model and its patches in one call.
 
-    `source` is a folder or repository that a patched model's `save_pretrained` wrote, or a patch, whose base is then
-    loaded by the id that it records. `options` go to `from_pretrained`.
+    Args:
+        source: A folder or repository that a patched model's `save_pretrained` wrote. Or a patch, whose base is then
+            loaded by the id that it records.
+        revision: A branch, tag or commit on the Hub.
+        token: A Hub token. By default, the one that huggingface_hub has stored.
+        **options: Passed to `from_pretrained`.
     """
     if "subfolder" in options:
         raise CausalEditError("load() takes no subfolder. Download that folder, and give its path.")

@@ -24,10 +24,15 @@ def redacted_texts(redactor: Redactor, tokenizer: Any, texts: list[str]) -> list
 
 
 def redact(model: nn.Module, tokenizer: Any = None, texts: Iterable[str] | None = None) -> list[str]:
-    """`texts` with a stand-in for each run of words that the patched `model` redacts. The base model, in any engine,
-    gives them the outputs that `model` gives the originals. This is no tool for privacy: it misses some.
+    """Give texts as a redacted model reads them, with a stand-in for each run of words that it finds.
 
-    A SentenceTransformer or a CrossEncoder needs no tokenizer. Redact a reranker's queries as well as its documents.
+    The base model, in any engine, gives them the outputs that `model` gives the originals. This is no tool for privacy:
+    it misses some names.
+
+    Args:
+        model: What `patch` returned for a redaction.
+        tokenizer: Its tokenizer. For a `SentenceTransformer` or a `CrossEncoder`, give the texts here instead.
+        texts: The texts. Redact a reranker's queries as well as its documents.
     """
     if texts is None and not hasattr(tokenizer, "is_fast"):
         tokenizer, texts = None, tokenizer

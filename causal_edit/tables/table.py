@@ -15,7 +15,7 @@ from causal_edit.tables.headers import ROWS_SEARCHED, Line, Wanted, are_names, c
 MAX_CELLS = 50_000_000
 MAX_UNPACKED_MB = 4 * MAX_FILE_MB
 NO_RESULT = "#NO_RESULT!"  # stands in a cell whose formula was never calculated
-_MOST_NAMED = 20
+_MOST_NAMED = 5
 _INDEX_COLUMN = re.compile(r"#|unnamed: 0|__index_level_\d+__")
 _FORMULA_ERROR = re.compile(r"#(REF!|VALUE!|NAME\?|DIV/0!|N/A|NUM!|NULL!|SPILL!)")
 # The command line sets this, to print what was read.

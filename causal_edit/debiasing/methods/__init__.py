@@ -4,6 +4,7 @@ from causal_edit.debiasing.config import AUTO
 from causal_edit.debiasing.job import Job
 from causal_edit.debiasing.methods.baselines import DifferenceOfMeans, Inlp, Leace
 from causal_edit.debiasing.methods.das import Das
+from causal_edit.debiasing.methods.least_squares import LeastSquares
 from causal_edit.debiasing.methods.lora import Lora
 from causal_edit.debiasing.methods.oblique import Oblique
 from causal_edit.debiasing.methods.redacting import Redacting
@@ -15,6 +16,7 @@ from causal_edit.errors import CausalEditError, require_choice
 METHODS: list[Method] = [
     Redacting(),
     WordClamp(),
+    LeastSquares(),
     Lora(),
     Das(),
     Oblique(),

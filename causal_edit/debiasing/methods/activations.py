@@ -11,6 +11,7 @@ from causal_edit.debiasing.recipes import SelectionRecipe
 from causal_edit.engine.prefixes import prefix_length
 from causal_edit.engine.runner import Runner
 from causal_edit.engine.subspaces import Whitener
+from causal_edit.errors import CausalEditError
 from causal_edit.positions import Positions
 from causal_edit.sites import Site
 
@@ -31,14 +32,24 @@ def activations(runner: Runner, batches: Sequence[Batch], sites: Sequence[Site],
     return [torch.cat(found) for found in rows]
 
 
+def has_mlp_outputs(job: Job) -> bool:
+    """A mixture of experts has no one layer that gives its MLP's output."""
+    try:
+        for layer in range(job.depth):
+            job.runner.locate(job.site(layer, "mlp"))
+    except CausalEditError:
+        return False
+    return True
+
+
 def ordinary_batches(job: Job) -> list[Batch]:
     parts = (part.references for part in job.kept.in_training if part.kind == "text")
     return [each.batch for part in parts for each in spaced(part, SelectionRecipe.whitening_batches)]
 
 
-def whiteners(job: Job, sites: Sequence[Site], positions: Positions) -> list[Whitener]:
+def whiteners(job: Job, sites: Sequence[Site], positions: Positions, centred: bool = True) -> list[Whitener]:
     batches = job.objective.sampled_batches() + ordinary_batches(job)
-    return [Whitener.fit(rows) for rows in activations(job.runner, batches, sites, positions)]
+    return [Whitener.fit(rows, centred=centred) for rows in activations(job.runner, batches, sites, positions)]
 
 
 def class_activations(job: Job, site: Site) -> tuple[Tensor, Tensor]:

@@ -33,7 +33,7 @@ def search_layers(selection: Selection, trained: bool = True) -> dict[tuple[Site
     cells = [(Site(layer), job.positions) for layer in layers]
     rank = selection.ranks(max(1, len(job.attribute.classes) - 1))[0]
     rounds = [(len(cells), 0), (kept, job.config.scaled(steps))][: 1 + trained]
-    with stage(0.2 if trained else 0.05):
+    with stage(0.35 if trained else 0.05):
         found = search_cells(job.interchanges, cells, {name: rank}, rounds, job.config.seed, job.work)
     selection.iia_by_layer = {each.cell[0].layer or 0: each.iia for each in found}
     return {(each.cell[0], rank): each.bases[name] for each in found if each.steps}
@@ -93,17 +93,24 @@ class Das(Method):
 
     def propose(self, selection: Selection) -> None:
         """Layer, then rank, then value."""
-        value, classes = selection.config.value, selection.job.attribute.classes
+        value = selection.config.value
         first = "mean" if value in (None, LEARNED) else value
         plans = [HeldSubspace((site,), rank, first) for site, rank in selection.once(search_layers)]
-        best = selection.attempt(plans, "Comparing layers", 0.1)[0]
+        best = selection.attempt(plans, "Comparing layers", 0.3)[0]
         if selection.is_hopeless(best):
             return
-        chosen, ranks = best.plan, selection.ranks(best.plan.rank, DasRecipe.wider * best.plan.rank)
-        others = [] if value else ["null", *(classes if len(classes) <= DasRecipe.most_class_values else ())]
-        fixed = [*(replace(chosen, rank=rank) for rank in ranks), *(replace(chosen, value=each) for each in others)]
-        selection.attempt([plan for plan in fixed if plan != chosen], "Comparing ranks and values", 0.2)
+        if best.score.bias > DasRecipe.enough:
+            others = selection.attempt(_variations(selection, best.plan), "Comparing ranks and values", 0.4)
+            best = min([best, *others], key=lambda each: each.score.total)
         if value in (None, LEARNED):
             steps = max(1, int(DasRecipe.learning_steps * selection.config.budget))
-            learned = [replace(chosen, rank=rank, value=LEARNED, steps=steps) for rank in ranks]
-            selection.attempt(learned, "Learning values")
+            selection.attempt([replace(best.plan, value=LEARNED, steps=steps)], "Learning the value")
+
+
+def _variations(selection: Selection, plan: Plan) -> list[Plan]:
+    """A wider subspace, and each other fixed value, as far as the user has left those open."""
+    classes = selection.job.attribute.classes
+    few_classes = classes if len(classes) <= DasRecipe.most_class_values else ()
+    values = [] if selection.config.value else ["null", *few_classes]
+    wider = [replace(plan, rank=rank) for rank in selection.ranks(DasRecipe.wider * plan.rank) if rank != plan.rank]
+    return [*wider, *(replace(plan, value=value) for value in values)]

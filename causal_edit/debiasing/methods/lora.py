@@ -16,9 +16,8 @@ from torch import Tensor, nn
 from causal_edit.batches import Batch, chunks, spaced
 from causal_edit.debiasing.config import LEARNED
 from causal_edit.debiasing.job import Job
-from causal_edit.debiasing.methods.activations import activations, ordinary_batches
+from causal_edit.debiasing.methods.activations import activations, has_mlp_outputs, ordinary_batches
 from causal_edit.debiasing.methods.blurring import Blur
-from causal_edit.debiasing.methods.oblique import has_mlp_outputs
 from causal_edit.debiasing.recipes import SMALL_MODEL, LoraSteps
 from causal_edit.debiasing.selection import Method, Plan, Selection
 from causal_edit.edits import Delta

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from causal_edit.debiasing.config import AUTO, LEARNED
+from causal_edit.debiasing.config import LEARNED
 from causal_edit.debiasing.job import Job
 from causal_edit.debiasing.methods.activations import activations, ordinary_batches, whiteners
 from causal_edit.debiasing.methods.das import search_at, search_layers
@@ -15,10 +15,9 @@ from causal_edit.debiasing.selection import Method, Plan, Selection, evenly
 from causal_edit.edits import Clamp
 from causal_edit.engine.loop import Rated
 from causal_edit.engine.subspaces import Whitener, gaussian, orthonormal
-from causal_edit.errors import CausalEditError
 from causal_edit.patches.record import Patch
 from causal_edit.positions import Positions
-from causal_edit.sites import Component, Site
+from causal_edit.sites import Site
 
 
 class _TrainedClamp:
@@ -94,27 +93,8 @@ def _output_for_no_input(job: Job, site: Site, whitener: Whitener) -> Tensor:
     return torch.zeros_like(whitener.mean) if bias is None or bias.is_meta else bias.detach().to(whitener.mean)
 
 
-def has_mlp_outputs(job: Job) -> bool:
-    """A mixture of experts has no one layer that gives its MLP's output."""
-    try:
-        for layer in range(job.depth):
-            job.runner.locate(job.site(layer, "mlp"))
-    except CausalEditError:
-        return False
-    return True
-
-
 def _replaces_das(job: Job) -> bool:
     return job.config.mergeable or job.kind == "stereotype"
-
-
-def _components(job: Job) -> list[Component]:
-    """Clamps on the MLPs' outputs fold into the weights, and those on the residual stream do not."""
-    if job.config.mergeable:
-        return ["mlp"]
-    if job.kind == "stereotype" and has_mlp_outputs(job):
-        return ["mlp"] if job.config.method == AUTO else ["mlp", "output"]
-    return ["output"]
 
 
 def _layers(selection: Selection) -> list[int]:
@@ -145,16 +125,8 @@ class Oblique(Method):
 
     def propose(self, selection: Selection) -> None:
         job, layers, (rank,) = selection.job, _layers(selection), selection.ranks(ObliqueRecipe.rank)
-        steps = max(
-            1,
-            round(
-                job.config.budget
-                * (ObliqueRecipe.steps_alone if _replaces_das(job) else ObliqueRecipe.steps_among_others)
-            ),
-        )
-        plans = [
-            LearnedClamps(tuple(Site(layer, component) for layer in layers), rank, LEARNED, steps)
-            for component in _components(job)
-        ]
-        selection.attempt(plans, "Learning", 0.95)
-        selection.attempt([replace(plan, gain=gain) for plan in plans for gain in ObliqueRecipe.gains], "Calibrating")
+        share = ObliqueRecipe.steps_alone if _replaces_das(job) else ObliqueRecipe.steps_among_others
+        sites = tuple(Site(layer, "mlp" if job.config.mergeable else "output") for layer in layers)
+        plan = LearnedClamps(sites, rank, LEARNED, max(1, round(share * job.config.budget)))
+        selection.attempt([plan], "Learning", 0.95)
+        selection.attempt([replace(plan, gain=gain) for gain in ObliqueRecipe.gains], "Calibrating")

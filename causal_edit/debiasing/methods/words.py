@@ -61,7 +61,7 @@ class WordsMadeAlike(Plan):
 class _AttributeTokens:
     def __init__(self, selection: Selection) -> None:
         job = self._job = selection.job
-        self._cases = job.experiment.cases("train", job.config.scale)
+        self._cases = job.experiment.cases("train", job.scale)
         differing, shared = Counter[str](), Counter[str]()
         for case in self._cases:
             texts = [re.findall(r"\w+", text) for text in case.texts]

@@ -30,7 +30,7 @@ class RedactedScores:
     def __init__(self, selection: Selection) -> None:
         job = self._job = selection.job
         self._head, self._known = job.head, dict[tuple[int, ...], Tensor]()
-        encodable = job.head.encodable(job.experiment.cases("validation", job.config.scale))
+        encodable = job.head.encodable(job.experiment.cases("validation", job.scale))
         cases = [rows[-RedactionRecipe.texts_in_a_case :] for _, rows in encodable]
         require_any(cases, job.head)
         self._cases = spaced(

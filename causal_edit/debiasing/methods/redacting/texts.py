@@ -63,12 +63,12 @@ class FinderTexts:
         return [each.text for each in self._job.head.case_texts(case)]
 
     def _keep_cases(self, split: Split) -> list[Case]:
-        return self._job.experiment.keep_cases(split, self._job.config.scale)
+        return self._job.experiment.keep_cases(split, self._job.scale)
 
     def _marked_cases(self, split: Split) -> tuple[list[Marked], list[Marked]]:
         """(built in, the user's own). A preset's every case has new words, so one of its texts is enough."""
         found: tuple[list[Marked], list[Marked]] = [], []
-        for case in spaced(self._job.experiment.cases(split, self._job.config.scale), _MOST_CASES):
+        for case in spaced(self._job.experiment.cases(split, self._job.scale), _MOST_CASES):
             texts = self._as_read(case)
             for at in [len(texts) - 1] if self._attribute.open_ended else range(len(texts)):  # a user's name is last
                 others = [*texts[at + 1 :], *texts[:at]][:_OTHERS_COMPARED]
