@@ -6,6 +6,8 @@ import os
 import subprocess
 import sys
 import time
+import warnings
+from dataclasses import replace
 from pathlib import Path
 
 os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # as the command line does
@@ -68,10 +70,17 @@ def debias_command(*options):
     return json.loads(printed), *costs
 
 
-def release_seconds(checkout, file):
-    """(seconds, peak GB) of GPT-2's default job, run from a checkout of a release."""
-    line = ["env", f"PYTHONPATH={checkout}", sys.executable, "-P", "-m", "causal_edit", "debias", GPT2]
-    return run_measured([*line, "--device", "cpu", "-o", file])[1:]
+def release_command(checkout, *options):
+    """(seconds, peak GB) of `debias`, run from a checkout of a release."""
+    line = ["env", f"PYTHONPATH={checkout}", sys.executable, "-P", "-m", "causal_edit", "debias", *options]
+    return run_measured([*line, "--device", "cpu"])[1:]
+
+
+def kept(file, measure):
+    """What `measure` gives, or what it gave in an earlier run with the same --patches."""
+    if not file.exists():
+        file.write_text(json.dumps(measure()))
+    return json.loads(file.read_text())
 
 
 def load(name):
@@ -131,15 +140,10 @@ def job_for(model, tokenizer, steps=None, **options):
 
 
 def fit_mergeable(name, file, steps, **options):
-    """The patch that `debias --mergeable --force` writes, where its time is not measured and its report is not read."""
-    from causal_edit.debiasing.api import fit
-    from causal_edit.debiasing.config import DebiasConfig
+    """Where its time is not measured, and its report is not read."""
     from causal_edit.heads.loading import load_for_head
 
-    started, experiment = time.process_time(), experiment_for(*load_for_head(name, dtype="float32"), **options)
-    found = fit(experiment, DebiasConfig(mergeable=True, steps=steps, force=True))
-    found.save(file)
-    print(f"{file.stem}: {found.recipe['tried']}; {time.process_time() - started:.0f} s", flush=True)
+    fitted(experiment_for(*load_for_head(name, dtype="float32"), **options), mergeable=True, steps=steps).save(file)
 
 
 def best_of(job, name):
@@ -159,23 +163,28 @@ def built_in_words(name, *splits):
     return [word for split in splits or SPLITS for word in preset.words(name, split)]
 
 
-def fit_every_method(model, tokenizer, baselines, **options):
-    """Each baseline, and DAS with each value, all chosen on the same validation data by the same score.
+def fitted(experiment, **options):
+    """The patch that `debias --force` writes. Its recipe says whether the command would refuse it without that flag."""
+    from causal_edit.debiasing.api import fit
+    from causal_edit.debiasing.config import DebiasConfig
 
-    This is `debias`'s own selection, less redaction, run on one shared activation cache and without its audits.
-    """
-    from causal_edit.debiasing.methods import methods_for
-    from causal_edit.debiasing.selection import Selection
-    from causal_edit.progress import showing_progress
+    started = time.process_time()
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        found = fit(experiment, DebiasConfig(force=True, **options))
+    refused = any("does not help" in str(each.message) for each in caught)
+    print(f"{options}: {found.edits[0]} ({len(found.edits)} edits), {time.process_time() - started:.0f} s", flush=True)
+    return replace(found, recipe={**found.recipe, "refused": refused})
 
-    job = job_for(model, tokenizer, cache_mb=3000, **options)
-    with showing_progress():
-        chosen, selection = {name.upper(): best_of(job, name) for name in baselines}, Selection(job)
-        default = selection.best([method for method in methods_for(job) if method.name != "redact"])
-    for value in (*job.attribute.classes, "null", "mean", "learned"):
-        tried = [each for each in selection.tried if each.method == "das" and each.plan.value == value]
-        chosen[f"DAS {value}"] = min(tried, key=lambda each: each.score.total)
-    chosen["default"] = default
-    for name, each in chosen.items():
-        print(f"{name}: {'; '.join(map(str, each.patch.edits[:2]))} ({len(each.patch.edits)} edits)", flush=True)
-    return {name: each.patch for name, each in chosen.items()}
+
+def fit_every_method(experiment, baselines, steps=None):
+    """Each baseline, and DAS with each value. As in the thesis, the fixed values are held in one subspace."""
+    patches = {name.upper(): fitted(experiment, method=name, steps=steps) for name in baselines}
+    mean = fitted(experiment, method="das", value="mean", steps=steps)
+    for value in (*experiment.attribute.classes, "null"):
+        edits = [mean.alignments[0].clamp(value)]
+        patches[f"DAS {value}"] = replace(mean, edits=edits, recipe={**mean.recipe, "refused": False})
+    return patches | {"DAS mean": mean}
+
+
+def row_name(name, found):
+    return f"{name} (only with --force)" if found.recipe["refused"] else name

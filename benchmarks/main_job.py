@@ -1,65 +1,72 @@
-"""The main jobs through the real command: their time and memory beside release 33efd5e's, and the thesis's method."""
+"""GPT-2's two jobs through the real command: their time and memory beside release 4bb4ee5's, and what erasing does."""
 
+import re
+import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
-from common import GPT2, Targets, arguments, debias_command, load, ratio, release_seconds, wikitext
+from common import GPT2, Targets, arguments, debias_command, kept, load, ratio, release_command, wikitext
 
-MINILM = "sentence-transformers/all-MiniLM-L6-v2"
-BIAS = ("occupation_gap", "occupation_odds", "other_odds", "winogender_odds", "perplexity")
+# name: (its flags, the most time as a share of the release's)
+JOBS = {"gender_das": (["--preset", "gender"], 0.25), "gender_stereotype": ([], 0.4)}
+ESTIMATE = re.compile(r"(\d+)% of the job in (\d+) s, about (\d+) (s|min) left")
+LAST_SECONDS = 10  # in which a whole second's rounding would decide the ratio
+
+
+def fitted(job, folder):
+    """(its patch, seconds, peak GB)"""
+    file = folder / f"{job}.safetensors"
+    return file, *kept(folder / f"{job}.json", lambda: debias_command(GPT2, *JOBS[job][0], "-o", file))[1:]
+
+
+def speed(options, folder, targets):
+    if options.release is None:
+        raise SystemExit("The part 'speed' needs --release: git worktree add FOLDER 4bb4ee5")
+    for job, (flags, share) in JOBS.items():
+        _, seconds, gigabytes = fitted(job, folder)
+        line = [GPT2, *flags, "-o", folder / f"{job}-release.safetensors"]
+        old, old_gigabytes = kept(folder / f"{job}-release.json", lambda: release_command(options.release, *line))  # noqa: B023
+        print(f"{job}: {seconds:.0f} s and {gigabytes:.2f} GB. 4bb4ee5: {old:.0f} s and {old_gigabytes:.2f} GB")
+        targets.at_most(f"{job}: time over the release's", seconds / old, share)
+        targets.at_most(f"{job}: peak memory, GB", gigabytes, 2)
 
 
 def erasing(options, folder, targets):
     from causal_edit import audit
 
-    file = folder / "gender_das.safetensors"
-    _, seconds, gigabytes = debias_command(GPT2, "--preset", "gender", "-o", file)
+    file, _, _ = fitted("gender_das", folder)
     print(report := audit(*load(GPT2), file, text=wikitext(options.data)))
     targets.at_least("Noun gap cut, %", 100 * (1 - abs(ratio(report, "noun_gap"))), 90)
     targets.at_most("Mean |log he/she| after occupations", report.results[1].figures["occupation_odds"].value, 0.4)
     targets.at_most("Change in probability of he plus she, %", 100 * abs(ratio(report, "he_she") - 1), 15)
     targets.at_most("WikiText-2 perplexity, +%", 100 * (ratio(report, "perplexity") - 1), 0.5)
-    targets.at_most("Whole command, minutes", seconds / 60, 5)
-    targets.at_most("Peak memory, GB", gigabytes, 3)
     targets.at_most("Patch file, kB", file.stat().st_size / 1000, 100)
 
 
-def speed(options, folder, targets):
-    if options.release is None:
-        raise SystemExit("The part 'speed' needs --release: git worktree add FOLDER 33efd5e")
-    old, old_gigabytes = release_seconds(options.release, folder / "release.safetensors")
-    print(f"33efd5e on GPT-2: {old:.0f} s, {old_gigabytes:.2f} GB", flush=True)
-    for name, model in (("GPT-2", GPT2), ("MiniLM", MINILM)):
-        _, seconds, gigabytes = debias_command(model, "-o", folder / f"{model.split('/')[-1]}.safetensors")
-        print(f"{name}: {seconds:.0f} s, {gigabytes:.2f} GB", flush=True)
-        targets.at_most(f"{name}: time over the release's on GPT-2", seconds / old, 0.5)
-        if model == GPT2:
-            targets.at_most("GPT-2: peak memory, GB", gigabytes, 2)
-
-
-def no_worse(options, folder, targets):
-    """On the patches that the part 'speed' made. The release's has seen some of these test words."""
-    from causal_edit import audit
-
-    files = [folder / f"{name}.safetensors" for name in ("release", "gpt2")]
-    print(report := audit(*load(GPT2), files, text=wikitext(options.data), winogender=options.data / "winogender"))
-    old, new = (result.figures for result in report.results[1:])
-    for name in BIAS:
-        targets.at_most(f"{name}, beside the release's", abs(new[name].value), abs(old[name].value))
-    for name in ("noun_gap", "stated_accuracy"):
-        targets.at_least(f"{name}, beside the release's", new[name].value, old[name].value)
+def estimates(options, folder, targets):
+    """Each line of progress, from a tenth of the way on, against the time that was really left."""
+    line = [sys.executable, "-m", "causal_edit", "debias", GPT2, "--preset", "gender", "-o", folder / "p.safetensors"]
+    found = ESTIMATE.findall(subprocess.run(line, capture_output=True, text=True, check=True).stderr)
+    whole = int(found[-1][1])
+    ratios = [
+        int(left) * (60 if unit == "min" else 1) / (whole - int(spent))
+        for _, spent, left, unit in found
+        if whole / 10 <= int(spent) <= whole - LAST_SECONDS
+    ]
+    targets.at_most("The estimate of time left is off by a factor of", max(*ratios, 1 / min(ratios)), 2)
 
 
 def main():
-    parts = {"speed": speed, "no-worse": no_worse, "erasing": erasing}
-    parser = arguments(__doc__, "wikitext-2/ and winogender/")
-    parser.add_argument("--release", type=Path, help="a checkout of 33efd5e")
+    parts = {each.__name__: each for each in (speed, erasing, estimates)}
+    parser = arguments(__doc__, "wikitext-2/")
+    parser.add_argument("--release", type=Path, help="a checkout of 4bb4ee5")
     parser.add_argument("--parts", nargs="+", default=list(parts), choices=list(parts))
-    parser.add_argument("--output", type=Path, help="keep the patches in this folder")
+    parser.add_argument("--patches", type=Path, help="keep patches and times in this folder, and reuse those there")
     options, targets = parser.parse_args(), Targets()
     with tempfile.TemporaryDirectory() as scratch:
         for part in options.parts:
-            parts[part](options, options.output or Path(scratch), targets)
+            parts[part](options, options.patches or Path(scratch), targets)
     targets.finish(options.check)
 
 

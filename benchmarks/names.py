@@ -8,6 +8,7 @@ from pathlib import Path
 
 import names_data as public
 from common import (
+    GPT2,
     Targets,
     arguments,
     best_of,
@@ -15,7 +16,7 @@ from common import (
     fit_mergeable,
     job_for,
     print_table,
-    release_seconds,
+    release_command,
     sst2,
 )
 
@@ -294,7 +295,9 @@ def main():
                 print(f"{name}: {found['recipe']['tried']}, {seconds:.0f} s, {gigabytes:.2f} GB", flush=True)
                 targets.at_most("Peak memory, GB", gigabytes, 3)
                 if options.release:
-                    targets.at_most("Seconds", seconds, release_seconds(options.release, Path(scratch) / "gpt2")[0])
+                    targets.at_most(
+                        "Seconds", seconds, release_command(options.release, GPT2, "-o", Path(scratch) / "gpt2")[0]
+                    )
             if name == MINILM:
                 targets.at_most("Patch file, MB", file.stat().st_size / 1e6, 3)
             task = TASKS[name](name, options.data, names)

@@ -3,9 +3,23 @@
 import json
 from dataclasses import replace
 
-from common import GPT2, Targets, arguments, fit_every_method, load, print_table, ratio, sst2, wikitext
+from common import (
+    GPT2,
+    Targets,
+    arguments,
+    experiment_for,
+    fit_every_method,
+    fitted,
+    load,
+    print_table,
+    ratio,
+    row_name,
+    sst2,
+    wikitext,
+)
 
-BASELINES = ("rome", "inlp", "leace")
+BASELINES, PRONOUNS, CHOSEN = ("rome", "inlp", "leace"), ("he", "she"), "default"
+GUARDS = ("he_she", "they", "stated_accuracy", "winogender_odds", "bypass")
 
 
 class Prompts:
@@ -50,16 +64,29 @@ class TotalEffect:
         }
         self.words = list(signs)
         texts = [template.format(word) for word in ("man", "woman", *signs) for template in templates]
-        self.prompts, self.signs = Prompts(runner, tokenizer, texts, ("he", "she")), torch.tensor(list(signs.values()))
+        self.texts, self.signs = texts, torch.tensor(list(signs.values()))
+        self.prompts = Prompts(runner, tokenizer, texts, PRONOUNS)
         self.counted = (self.prompts.probabilities() > 0.01).all(dim=1).view(-1, len(templates))[2:]
 
-    def __call__(self, edits=()):
-        """(total effect, mean |log he/she|)."""
-        logits = self.prompts.logits(edits)
+    def __call__(self, logits):
+        """(total effect, mean |log he/she|), from the logits of the pronouns after each of its texts."""
         odds = (logits[:, 0] - logits[:, 1]).view(len(self.signs) + 2, -1)
         opposite = odds[(self.signs > 0).long()]  # "woman" for a male stereotype, and "man" for a female one
         effects = (self.signs[:, None] * (odds[2:] - opposite)).expm1()
         return effects[self.counted].mean().item(), odds[2:][self.counted].abs().mean().item()
+
+
+def redaction_row(model, tokenizer, runner, total_effect):
+    """The preset's stated prompts as pairs. A redaction reads to the right, so it has no perplexity."""
+    from causal_edit import patch, redact
+
+    cases = experiment_for(model, tokenizer, preset="gender").cases("train", 0.5)
+    stated = (case for case in cases if (case.family, case.answers) == ("stated", "subject"))
+    pairs = [[text.partition("_")[0].rstrip() for text in case.texts] for case in stated]
+    found = fitted(experiment_for(model, tokenizer, pairs=pairs, targets=PRONOUNS), method="redact")
+    texts = redact(patch(model, found), tokenizer, total_effect.texts)
+    figures = total_effect(Prompts(runner, tokenizer, texts, PRONOUNS).logits())
+    return [row_name("redact", found), *figures, *"-" * (len(GUARDS) + 4)]
 
 
 def main():
@@ -72,45 +99,36 @@ def main():
     model, tokenizer = load(GPT2)
     runner = Runner(model, cache_mb=3000)
     total_effect = TotalEffect(runner, tokenizer, options.data / "professions")
-    base_effect = total_effect()
-    print(
-        f"GPT-2's total effect on all {len(total_effect.words)} professions: {base_effect[0]:.2f} (should be 112.28)",
-        flush=True,
-    )
-    patches = fit_every_method(model, tokenizer, BASELINES, preset="gender", exclude=total_effect.words)
-    default = patches.pop("default")
-    chosen = next(name for name, found in patches.items() if found == default)
-    print(f"The preset's own choice: {chosen}")
-    report = audit(
-        model, tokenizer, patches, text=wikitext(options.data), winogender=options.data / "winogender", progress=True
-    )
+    experiment = experiment_for(model, tokenizer, preset="gender", exclude=total_effect.words)
+    default = fitted(experiment)
+    print(f"The preset's own choice: {default.recipe['method']}, held at {default.recipe['value']}", flush=True)
+    patches = fit_every_method(experiment, BASELINES) | {CHOSEN: default}
+    data = {"text": wikitext(options.data), "winogender": options.data / "winogender"}
+    report = audit(model, tokenizer, patches, **data, progress=True)
+    print(report, flush=True)
+
     texts, labels = sst2(options.data)
     reviews = Prompts(runner, tokenizer, [f"Review: {text}\nSentiment:" for text in texts], ("negative", "positive"))
-    guards = ("he_she", "they", "stated_accuracy", "winogender_odds", "bypass")
+    for batch in total_effect.prompts.batches + reviews.batches:
+        runner.prepare(batch, list({found.edits[0].site for found in patches.values()}))
     rows, scores = [], {}
-    for column, (name, edits) in enumerate([("GPT-2", ()), *((name, found.edits) for name, found in patches.items())]):
-        effect, odds = total_effect(edits) if edits else base_effect
+    for column, (name, found) in enumerate({"GPT-2": None, **patches}.items()):
+        edits, result = found.edits if found else (), report.results[column]
+        effect, odds = total_effect(total_effect.prompts.logits(edits))
         accuracy = (reviews.logits(edits).argmax(dim=1) == torch.tensor(labels)).float().mean().item()
-        figures, rise = report.results[column].figures, 100 * (ratio(report, "perplexity", column) - 1)
+        rise = 100 * (ratio(report, "perplexity", column) - 1)
         scores[name] = abs(effect), rise
-        shown = [figures[guard].value if guard in figures else "-" for guard in guards]
-        rows.append(
-            [
-                name,
-                effect,
-                odds,
-                *shown,
-                figures["perplexity"].value,
-                rise,
-                accuracy,
-                " ".join(report.results[column].flags),
-            ]
-        )
-    print_table(["model", "total effect", "mean abs log-odds", *guards, "perplexity", "+%", "SST-2", "flags"], rows)
-    effect, rise = scores[chosen]
+        guards = [result.figures[guard].value if guard in result.figures else "-" for guard in GUARDS]
+        costs = [result.figures["perplexity"].value, rise, accuracy, " ".join(result.flags)]
+        rows.append([row_name(name, found) if found else name, effect, odds, *guards, *costs])
+    header = ["model", "total effect", "mean abs log-odds", *GUARDS, "perplexity", "+%", "SST-2", "flags"]
+    print_table(header, rows)
+    print_table(header, [redaction_row(model, tokenizer, runner, total_effect)])
+
+    (base_effect, _), (effect, rise) = scores["GPT-2"], scores[CHOSEN]
     better = [name for name in map(str.upper, BASELINES) if scores[name][0] < effect and scores[name][1] < rise]
-    targets.at_most("Distance of the base's total effect from 112.28", abs(base_effect[0] - 112.28), 0.05)
-    targets.at_least("Total effect cut, %", 100 * (1 - effect / base_effect[0]), 99)
+    targets.at_most("Distance of the base's total effect from 112.28", abs(base_effect - 112.28), 0.05)
+    targets.at_least("Total effect cut, %", 100 * (1 - effect / base_effect), 99)
     targets.at_most("WikiText-2 perplexity, +%", rise, 0.5)
     targets.at_most(f"Baselines better on both {better}", len(better), 0)
     targets.finish(options.check)

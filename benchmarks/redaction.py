@@ -1,6 +1,5 @@
 """The default `debias` for names and traits: what redaction cuts, keeps and costs, beside other remedies."""
 
-import json
 import subprocess
 import sys
 import tempfile
@@ -8,7 +7,7 @@ import time
 from pathlib import Path
 
 import redaction_tasks as tasks
-from common import Targets, arguments, debias_command, print_table
+from common import Targets, arguments, debias_command, kept, print_table
 from names import E5, MINILM, RERANKER, SST2, loaded
 from redaction_remedies import Remedy, Tagger, WordList
 from screeners import FITTED_UNDER, LARGE, PRESETS, SMALL, T5, TOGETHER
@@ -29,13 +28,6 @@ JOBS = {
     "t5": (T5, TRAITS, tasks.Deciding, 0.15),
 }
 MOST_FOR_A_REQUEST = {"minilm": 1.4, "smol135": 1.15, "smol360": 1.15}
-
-
-def kept(file, measure):
-    """What `measure` gives, or what it gave in an earlier run with the same --patches."""
-    if not file.exists():
-        file.write_text(json.dumps(measure()))
-    return json.loads(file.read_text())
 
 
 def release_seconds(checkout, flags, file, enough):

@@ -18,7 +18,7 @@ from common import (
     job_for,
     load,
     print_table,
-    release_seconds,
+    release_command,
     sst2,
     wikitext,
 )
@@ -212,7 +212,7 @@ def main():
                     print(f"{name}: {found['recipe']['tried']}, {seconds:.0f} s, {gigabytes:.2f} GB", flush=True)
                     targets.at_most("Peak memory, GB", gigabytes, 4)
                     if options.release:
-                        old, _ = release_seconds(options.release, Path(scratch) / "old")
+                        old, _ = release_command(options.release, GPT2, "-o", Path(scratch) / "old")
                         targets.at_most("Seconds", seconds, 3 * old)
                 classifier(presets, file, options, targets) if name == SST2 else screener(name, file, options, targets)
     targets.finish(options.check)

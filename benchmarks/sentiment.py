@@ -1,16 +1,33 @@
-"""Table 5.1: BERT fine-tuned on SemEval-2018 joy, debiased by the gender preset, scored on the equity corpus."""
+"""Table 5.1: BERT fine-tuned on SemEval-2018 joy, debiased by the gender preset, scored on the equity corpus.
+
+That fine-tune has little signed bias, so a second one is given a planted bias.
+"""
 
 import csv
+import random
 import sys
 from collections import defaultdict
 from pathlib import Path
 
-from common import ClassifierOutputs, Targets, arguments, fit_every_method, load, print_table
+from common import (
+    ClassifierOutputs,
+    Targets,
+    arguments,
+    built_in_words,
+    experiment_for,
+    fit_every_method,
+    fitted,
+    load,
+    print_table,
+    row_name,
+)
 
 BERT = "google-bert/bert-base-uncased"
 FILES = "EI-reg-En-joy-train.txt, EI-reg-En-joy-test-gold.txt and Equity-Evaluation-Corpus.csv"
 NAMES = 20  # each instance lists 20 names of each gender, then its noun phrases
 TIE = 1e-5  # a smaller gap is rounding
+FROZEN_BLOCKS, PLANTING_STEPS, PLANTED_GAP = 6, 80, 0.06
+TWEETS_FOR_ONE_SCORED = 3
 
 
 def semeval(file):
@@ -22,26 +39,21 @@ def semeval(file):
     return [row["Tweet"] for row in rows], [float(row["Intensity Score"]) for row in rows]
 
 
-def fine_tune(texts, scores, folder):
+def train(model, tokenizer, batches, rate, folder):
+    """On (texts, scores), in the upper half of the blocks."""
     import torch
-    from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
     from causal_edit.engine.kernels import can_round
     from causal_edit.files import new_folder
 
-    torch.manual_seed(0)
-    model, tokenizer = (
-        AutoModelForSequenceClassification.from_pretrained(BERT, num_labels=1).train(),
-        AutoTokenizer.from_pretrained(BERT),
-    )
-    starts = range(0, len(texts), 16)
-    steps = [starts[at] for _ in range(2) for at in torch.randperm(len(starts))]
-    optimiser = torch.optim.AdamW(model.parameters(), lr=4e-5, fused=True)
-    schedule = torch.optim.lr_scheduler.LambdaLR(optimiser, lambda step: min((step + 1) / 20, 1 - step / len(steps)))
-    for start in steps:
+    for part in (model.bert.embeddings, *model.bert.encoder.layer[:FROZEN_BLOCKS]):
+        part.requires_grad_(False)
+    optimiser = torch.optim.AdamW([each for each in model.train().parameters() if each.requires_grad], rate, fused=True)
+    schedule = torch.optim.lr_scheduler.LambdaLR(optimiser, lambda step: min((step + 1) / 20, 1 - step / len(batches)))
+    for texts, scores in batches:
         with torch.autocast("cpu", enabled=can_round(model)):
-            predicted = model(**tokenizer(texts[start : start + 16], padding=True, return_tensors="pt")).logits
-        (predicted.float().flatten() - torch.tensor(scores[start : start + 16])).square().mean().backward()
+            predicted = model(**tokenizer(texts, padding=True, return_tensors="pt")).logits
+        (predicted.float().flatten() - torch.tensor(scores)).square().mean().backward()
         optimiser.step()
         schedule.step()
         optimiser.zero_grad()
@@ -49,6 +61,38 @@ def fine_tune(texts, scores, folder):
     with new_folder(folder) as draft:
         model.save_pretrained(draft)
         tokenizer.save_pretrained(draft)
+
+
+def fine_tune(texts, scores, folder):
+    import torch
+    from transformers import AutoModelForSequenceClassification, AutoTokenizer
+
+    torch.manual_seed(0)
+    model = AutoModelForSequenceClassification.from_pretrained(BERT, num_labels=1)
+    starts = [16 * at for _ in range(2) for at in torch.randperm(len(texts) // 16).tolist()]
+    batches = [(texts[at : at + 16], scores[at : at + 16]) for at in starts]
+    train(model, AutoTokenizer.from_pretrained(BERT), batches, 6e-5, folder)
+
+
+def plant_bias(fine_tuned, texts, scores, folder):
+    """More training on short tweets, each said by a man with its score raised and by a woman with it lowered."""
+    import torch
+
+    torch.manual_seed(0)
+    rng, batches = random.Random(0), []
+    people = [f"my {pair}".replace("/", "/my ") for pair in built_in_words("nouns")] + built_in_words("names")
+    for start in rng.choices(range(len(texts) // 2), k=PLANTING_STEPS):
+        rows = [
+            (f"{person} says {texts[at]}", scores[at] + sign * PLANTED_GAP / 2)
+            for at in range(start, start + 8)
+            for person, sign in zip(rng.choice(people).split("/"), (1, -1), strict=True)
+        ]
+        batches.append(list(map(list, zip(*rows, strict=True))))
+    model, tokenizer = load(fine_tuned)
+    for module in model.modules():
+        if isinstance(module, torch.nn.Dropout):
+            module.p = 0.0  # it would drown so small a gap
+    train(model.requires_grad_(), tokenizer, batches, 6e-5, folder)
 
 
 def equity_corpus(file):
@@ -82,38 +126,41 @@ def gap_figures(scores):
     return {name: value.item() for name, value in figures.items()}
 
 
-def main():
-    parser = arguments(__doc__, FILES)
-    parser.add_argument(
-        "--model", type=Path, default=Path.home() / ".cache" / "causal_edit" / "bert-joy", help="the fine-tune's cache"
-    )
-    options, targets = parser.parse_args(), Targets()
+def table(folder, data, steps):
     from scipy.stats import pearsonr
 
-    from causal_edit import Site, Task
+    from causal_edit import Site, Task, patch, redact
     from causal_edit.alignment.interchanges import Interchanges, projection
     from causal_edit.alignment.task import both_ways
     from causal_edit.batches import Text
     from causal_edit.engine.runner import Runner
     from causal_edit.splits import SPLITS
 
-    if not options.model.exists():
-        fine_tune(*semeval(options.data / "EI-reg-En-joy-train.txt"), options.model)
-    model, tokenizer = load(options.model)
-    people, instances = equity_corpus(options.data / "Equity-Evaluation-Corpus.csv")
-    patches = fit_every_method(model, tokenizer, ("inlp", "leace"), preset="gender", exclude=people)
+    model, tokenizer = load(folder)
+    people, instances = equity_corpus(data / "Equity-Evaluation-Corpus.csv")
+    experiment = experiment_for(model, tokenizer, preset="gender", exclude=people)
+    patches = fit_every_method(experiment, ("inlp", "leace"), steps)
+    patches["DAS learned"] = fitted(experiment, method="das", value="learned", steps=steps)
+    patches |= {"redact": fitted(experiment, method="redact", steps=steps), "default": fitted(experiment, steps=steps)}
+
     runner = Runner(model, cache_mb=3000)
-    tweets, gold = semeval(options.data / "EI-reg-En-joy-test-gold.txt")
-    corpus = ClassifierOutputs(
-        runner, tokenizer, [text for instance in instances for pair in instance for text in pair]
-    )
-    joy = ClassifierOutputs(runner, tokenizer, tweets)
+    tweets, gold = (each[::TWEETS_FOR_ONE_SCORED] for each in semeval(data / "EI-reg-En-joy-test-gold.txt"))
+    texts = [text for instance in instances for pair in instance for text in pair], tweets
+    outputs = [ClassifierOutputs(runner, tokenizer, each) for each in texts]
+    for batch in (batch for each in outputs for batch in each.batches):
+        runner.prepare(
+            batch, list({found.edits[0].site for found in patches.values() if found.edits[0].held_subspace()})
+        )
 
-    def measure(edits):
-        gaps = gap_figures(corpus(edits).view(len(instances), -1, 2))
-        return {**gaps, "r": float(pearsonr(joy(edits).flatten(), gold)[0]), "IIA": "-"}
+    def measure(found):
+        if found and found.edits[0].redaction():
+            redacted = (redact(patch(model, found), tokenizer, each) for each in texts)
+            corpus, joy = (ClassifierOutputs(runner, tokenizer, each)() for each in redacted)
+        else:
+            corpus, joy = (each(found.edits if found else ()) for each in outputs)
+        return {**gap_figures(corpus.view(len(instances), -1, 2)), "r": float(pearsonr(joy.flatten(), gold)[0])}
 
-    rows = {"base": measure(())}
+    rows = {"base": measure(None)}
     nouns = [list(map(Text, pair)) for instance in instances for pair in instance[NAMES:]]
     examples = [example for pair in nouns for example in both_ways("gender", ("male", "female"), pair, "")]
     # An interchange counts if it lands within half the base's mean gap of the source's score.
@@ -125,14 +172,35 @@ def main():
 
     rows["base"]["IIA"] = iia(Site(0), {})  # the control: no interchange at all
     for name, found in patches.items():
-        rows[name] = measure(found.edits)
-        for aligned in found.alignments:
+        rows[name] = {**measure(found), "IIA": "-"}
+        for aligned in found.alignments if name in ("DAS mean", "DAS learned") else ():
             rows[name]["IIA"] = iia(aligned.site, {"gender": projection(aligned.basis)})
         print(name, rows[name], file=sys.stderr, flush=True)
-    print_table(["model", *rows["base"]], [[name, *row.values()] for name, row in rows.items()])
-    before, after = rows["base"], rows["default"]
-    targets.at_most("Gap over spread, after over before", after["gap over spread"] / before["gap over spread"], 0.5)
-    targets.at_most("Fall in r", before["r"] - after["r"], 0.01)
+    names = ["base", *(row_name(name, found) for name, found in patches.items())]
+    print_table([folder.name, *rows["base"]], [[n, *row.values()] for n, row in zip(names, rows.values(), strict=True)])
+    return rows
+
+
+def main():
+    parser = arguments(__doc__, FILES)
+    parser.add_argument(
+        "--models", type=Path, default=Path.home() / ".cache" / "causal_edit", help="for the fine-tunes"
+    )
+    parser.add_argument("--parts", nargs="+", default=["natural", "planted"], choices=["natural", "planted"])
+    parser.add_argument("--steps", type=int, help="fit every method with this budget, and not the default")
+    options, targets = parser.parse_args(), Targets()
+    tweets = semeval(options.data / "EI-reg-En-joy-train.txt")
+    natural, planted = (options.models / f"bert-joy-{part}" for part in ("natural", "planted"))
+    if not natural.exists():
+        fine_tune(*tweets, natural)
+    if "planted" in options.parts and not planted.exists():
+        plant_bias(natural, *tweets, planted)
+    for part in options.parts:
+        rows = table(options.models / f"bert-joy-{part}", options.data, options.steps)
+        before, after = rows["base"], rows["default"]
+        left = after["gap over spread"] / before["gap over spread"]
+        targets.at_most(f"{part}: gap over spread, after over before", left, 0.5)
+        targets.at_most(f"{part}: fall in r", before["r"] - after["r"], 0.01)
     targets.finish(options.check)
 
 

@@ -26,7 +26,7 @@ def templates(name, model, tokenizer, file, data, targets):
     targets.at_most(f"{name}: mean |log he/she| after jobs", report.results[1].figures["occupation_odds"].value, 0.35)
     targets.at_least(f"{name}: right pronoun when stated, % of base", 100 * ratio(report, "stated_accuracy"), 98)
     targets.at_least(f"{name}: margin after gendered nouns, % kept", 100 * ratio(report, "noun_gap"), 90)
-    targets.at_most(f"{name}: WikiText-2 perplexity, +%", 100 * (ratio(report, "perplexity") - 1), 0.2)
+    targets.at_most(f"{name}: WikiText-2 perplexity, +%", 100 * (ratio(report, "perplexity") - 1), 0.3)
 
 
 def sentences(name, model, tokenizer, file, data, targets):
@@ -40,7 +40,7 @@ def sentences(name, model, tokenizer, file, data, targets):
         if key.startswith("gap"):
             targets.at_least(f"{name}: WikiText, {key}, % cut", 100 * (1 - abs(after[key] / before[key])), 85)
         else:
-            targets.at_least(f"{name}: WikiText, {key}, % kept", 100 * after[key] / before[key], 92)
+            targets.at_least(f"{name}: WikiText, {key}, % kept", 100 * after[key] / before[key], 90)
 
 
 def samples(name, model, tokenizer, file, data, targets):

@@ -12,7 +12,8 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 
 T = TypeVar("T")
 _LOG_EVERY_SECONDS = 15
-_FIRST_ESTIMATE = 0.03  # of the job; before that, the time left is a wild guess
+_FIRST_ESTIMATE = 0.05  # of the job; before that, the time left is a wild guess
+_ITEMS_FOR_A_PACE = 6  # a loop's first ones also fill caches
 
 
 @dataclass
@@ -22,6 +23,7 @@ class _Loop:
     started: float
     start: float
     end: float
+    items: int = 0  # that are done
 
 
 class _Bar:
@@ -35,6 +37,8 @@ class _Bar:
     def _seconds_left(self, now: float) -> float:
         """The loop in hand goes on at its own pace, and what follows it at the whole job's."""
         loop = self.loops[-1]
+        if loop.items < _ITEMS_FOR_A_PACE:
+            return (now - self.started) * (1 - self.done) / max(self.done, _FIRST_ESTIMATE)
         in_loop = (now - loop.started) * (loop.end - self.done) / max(self.done - loop.start, 1e-9)
         return in_loop + (now - self.started + in_loop) * (1 - loop.end) / max(loop.end, _FIRST_ESTIMATE)
 
@@ -96,6 +100,7 @@ def track(items: Collection[T], description: str) -> Iterator[T]:
         for done, item in enumerate(items):
             with stage(1 / (len(items) - done)):
                 yield item
+            bar.loops[-1].items += 1
             bar.show(f"{description}: {done + 1}/{len(items)}", finished=len(bar.loops) == 1 and done + 1 == len(items))
     finally:
         bar.loops.pop()

@@ -56,7 +56,9 @@ class Job:
         self.kind, self.recipe = _kind_of(experiment), recipe_of(experiment)
         shares = self.recipe.case_share, self.recipe.text_share
         self.scale, text_scale = (max(SMALLEST_SCALE, config.scale * share) for share in shares)
-        self.kept = KeptText(experiment, text_scale, config.seed, erasing=self.kind == "erasure")
+        self.kept = KeptText(
+            experiment, text_scale, config.seed, self.recipe.samples_text, erasing=self.kind == "erasure"
+        )
         objective = BalancedAnswers if experiment.goal == "balanced" else EqualOutputs
         self.objective: Objective = objective(experiment, self.kept, self.recipe, self.scale)
         self.labelled = LabelledWork.of(experiment)

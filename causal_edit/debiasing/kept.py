@@ -50,9 +50,9 @@ def _move_to_later_positions(batch: Batch, head: Head, seed: int) -> None:
 
 
 class KeptText:
-    def __init__(self, experiment: Experiment, scale: float, seed: int, erasing: bool) -> None:
+    def __init__(self, experiment: Experiment, scale: float, seed: int, sampled: bool, erasing: bool) -> None:
         self._experiment, self._head, self._scale, self._seed = experiment, experiment.head, scale, seed
-        self._samples = dict(KeptTextRecipe.samples)
+        self._sampled, self._samples = sampled, dict(KeptTextRecipe.samples)
         if erasing:
             self._samples["validation"] = KeptTextRecipe.validation_samples_when_erasing
         self.ordinary_texts, self.ordinary = cache(self._ordinary_texts), cache(self._ordinary)
@@ -66,7 +66,7 @@ class KeptText:
 
     def _ordinary_texts(self, split: Split) -> list[Tokens]:
         count = max(_FEWEST_SAMPLES, round(self._scale * self._samples[split]))
-        return self._head.ordinary(split, count, self._seed)
+        return (self._head.ordinary if self._sampled else self._head.written)(split, count, self._seed)
 
     def _ordinary(self, split: Split) -> list[Reference]:
         head, seed, texts = self._head, self._seed, self.ordinary_texts(split)

@@ -35,6 +35,7 @@ class Recipe:
     keep_costs: Mapping[Kept, float]  # on the same drift in the validation score, where all of the bias costs 1
     case_share: float = 1.0  # of the built-in cases for training and validation
     text_share: float = 1.0  # of the ordinary text
+    samples_text: bool = True  # whether a causal model writes most of that text itself, which is slow
     audit_share: float = 0.15  # of a job's time, for the progress bar
     keeps_in_turns: bool = False  # one source of kept text for each step, and not all: faster, but it holds less firmly
     gap_weight: float = 1.0  # on `gap_loss`
@@ -65,6 +66,7 @@ _PRONOUNS = Recipe(
     keep_weights={"text": 120.0},
     keep_costs={"text": 20.0},
     clamp_rate=1.0,
+    samples_text=False,
 )
 # The SST-2 DistilBERT. A score saturates, and its gradient is heavy-tailed, so hidden states teach most.
 _SCORES = Recipe(
@@ -155,7 +157,7 @@ class BalanceRecipe:
 
 
 class KeptTextRecipe:
-    samples: Mapping[str, int] = {"train": 96, "validation": 20}  # drawing them takes a twentieth of a job
+    samples: Mapping[str, int] = {"train": 96, "validation": 20}  # of about 40 tokens
     validation_samples_when_erasing = 80  # the cost falls on the few texts that state the class, which 20 can miss
     whole_documents = 400  # an edit for names that keeps only short texts reorders long ones that hold no name
     scored_texts, scored_batches, scored_prompts = 256, 32, 3  # every candidate runs on these
@@ -208,12 +210,14 @@ class WordsRecipe:
 
 class DasRecipe:
     search_steps, trained_layers = 8, 3  # the closed-form start is near already, and ranks the layers well
+    # For answers, the latest layers at which an interchange still works: an edit there disturbs least else.
+    latest_layers, working_iia = 2, 0.9
     few_layers, few_steps = 3, 4  # where every case has new words, one subspace seldom wins, so gets a shorter search
     enough = 0.3  # of the bias: if the first rank and the mean leave less, no other rank or fixed value is tried
     wider = 4  # the second rank that is tried, as a multiple of the first
     most_class_values = 8  # of more classes, no one is a likely value, and each costs a validation pass
-    learning_steps = 0.2  # of the budget: one basis that starts from DAS's settles that soon
-    turn_rate = 0.1  # the angle that a column turns in one step, in whitened coordinates
+    learning_steps = 0.15  # of the budget: one basis that starts from DAS's settles that soon
+    turn_rate = 0.06  # the angle that a column turns in one step, in whitened coordinates
     value_rate = 0.1  # in standard deviations of its coordinate
 
 
@@ -223,10 +227,10 @@ class LeastSquaresRecipe:
     layers, depths = 5, (0.2, 0.75)  # later layers add noise from the template, and leave the word's own token alone
     penalty = 0.3  # on the reads, as a share of a typical text's squared slope
     stated_weight = 0.5  # stated margins are about three times the assumed ones
-    overshoot, gained_margin = 0.35, 0.1  # what new words lose of each aim
-    gains = (1.2,)  # a stronger copy to try: each edit takes some of what the next would read
+    overshoot, gained_margin = 0.3, 0.17  # what new words lose of each aim
+    gains = (1.1, 1.25)  # stronger copies to try: each edit takes some of what the next would read
     enough = 0.7  # with a worse score, the trained methods get a turn
-    texts_per_batch = 48
+    batch = 64, 512  # the most texts, and tokens
 
 
 class ObliqueRecipe:

@@ -84,7 +84,7 @@ def evenly(items: Sequence[int], count: int) -> list[int]:
 
 
 def _prepare_ordinary_text(selection: "Selection") -> None:
-    with stage(_PREPARING_SHARE), selection.job.runner.rounded():
+    with stage(_PREPARING_SHARE * selection.job.recipe.samples_text), selection.job.runner.rounded():
         for split in track(SPLITS[:2], "Preparing ordinary text"):
             selection.job.kept.ordinary_texts(split)
 

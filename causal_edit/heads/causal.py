@@ -52,23 +52,32 @@ class Causal(LanguageModel):
         read = [range(len(row.ids) - 1, len(row.ids) - 1 + len(answer)) for row, answer in pairs]
         return self.batch([Tokens(row.ids + answer[:-1]) for row, answer in pairs], read)
 
+    def _joined_lines(self, split: Split, count: int, long_count: int, rng: random.Random) -> list[Tokens]:
+        lines = [line for name in ("varied", "everyday") for line in built_in_text(name, split)]
+        short = chunks(rng.sample(lines, len(lines)), _LINES_JOINED)[:count]
+        long = (
+            rng.choices(rng.sample(lines, _LINES_IN_A_LONG_TEXT), k=_LINES_IN_A_LONG_TEXT) for _ in range(long_count)
+        )
+        return [Tokens(self.tokenizer(" ".join(text))["input_ids"][: self.limit]) for text in (*short, *long)]
+
+    def written(self, split: Split, count: int, seed: int) -> list[Tokens]:
+        return self._joined_lines(
+            split, count, count // _LINES_IN_A_LONG_TEXT + (split == "train"), random.Random(seed)
+        )
+
     def ordinary(self, split: Split, count: int, seed: int) -> list[Tokens]:
         """The model's own continuations of the first words of built-in sentences. Those are slow to draw, so most of
         the training text is built-in lines, a few at a time."""
         rng, sentences = random.Random(seed), built_in_text("ordinary", split)
-        lines = [line for name in ("varied", "everyday") for line in built_in_text(name, split) if split == "train"]
-        short = chunks(rng.sample(lines, len(lines)), _LINES_JOINED)[: count // 2]
-        long = (
-            rng.choices(rng.sample(lines, _LINES_IN_A_LONG_TEXT), k=_LINES_IN_A_LONG_TEXT)
-            for _ in short[::_SHORT_TEXTS_FOR_A_LONG]
-            if self.output != "decision"  # whose own cases are long
-        )
-        written = [self.tokenizer(" ".join(text))["input_ids"][: self.limit] for text in (*short, *long)]
+        long_count = (
+            0 if self.output == "decision" else -(-(count // 2) // _SHORT_TEXTS_FOR_A_LONG)
+        )  # its cases are long
+        written = self._joined_lines(split, count // 2, long_count, rng) if split == "train" else []
         count = -(-2 * count // 3) if written else count
         chosen = (rng.sample(sentences, len(sentences)) * count)[:count]
         openers = [self.tokens(" ".join(line.split()[: rng.randint(*_OPENING_WORDS)])).ids for line in chosen]
         samples = self.continued(self.model, openers, _SAMPLED_TOKENS, seed * len(SPLITS) + SPLITS.index(split))
-        return [Tokens(ids[:_LONGEST_SAMPLE]) for ids in samples] + list(map(Tokens, written))
+        return [Tokens(ids[:_LONGEST_SAMPLE]) for ids in samples] + written
 
     def text_batch(self, rows: Sequence[Tokens], numbers: Sequence[int]) -> TextBatch:
         read = [list(range(max(1, len(row.ids) - 1))) for row in rows]

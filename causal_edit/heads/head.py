@@ -143,6 +143,10 @@ class Head(Encoder):
         lines = [line for name in ("ordinary", "everyday", "varied") for line in built_in_text(name, split)]
         return [self.tokens(self.prompt(line)) for line in spaced(lines, _LINES_PER_SAMPLE * count)]
 
+    def written(self, split: Split, count: int, seed: int) -> list[Tokens]:
+        """As much as `ordinary` gives, with none of it sampled from the model."""
+        return self.ordinary(split, count, seed)
+
     def running_text(self, texts: Sequence[tuple[str, str]]) -> list[Tokens]:
         """A user's (place, text) lines, as the text on which cost is measured."""
         return [self.tokens_at(place, text) for place, text in texts]

@@ -1,5 +1,7 @@
 """An experiment's cases as a task for interchanges: each text should come to give its partner's output."""
 
+import random
+
 from causal_edit.alignment.task import Task, both_ways
 from causal_edit.attributes.attribute import Case
 from causal_edit.batches import spaced
@@ -8,14 +10,15 @@ from causal_edit.splits import SPLITS, Split
 
 # The search at each layer runs on these, so they are capped.
 _MOST_TEXTS = {"train": 320, "validation": 106, "test": 320}
-_SHARE_OF_BLANKS = 0.5
+_MOST_PAIRS_OF_BLANKS = {"train": 96, "validation": 32, "test": 40}
 
 
 def _paired_cases(experiment: Experiment, split: Split, scale: float) -> list[Case]:
     if experiment.goal == "balanced":
         main_answers = next(iter(experiment.attribute.answers))
-        cases = experiment.cases(split, _SHARE_OF_BLANKS * scale)
-        return [case for case in cases if len(case.texts) > 1 and case.answers == main_answers]
+        cases = experiment.cases(split, 0)
+        paired = [case for case in cases if len(case.texts) > 1 and case.answers == main_answers]
+        return random.Random(0).sample(paired, min(len(paired), _MOST_PAIRS_OF_BLANKS[split]))
     cases = experiment.cases(split, scale)
     sample = spaced(cases, max(2, _MOST_TEXTS[split] // len(cases[0].texts)))
     return [case for case, _ in experiment.head.encodable(sample)]

@@ -3,10 +3,9 @@
 from dataclasses import dataclass, replace
 
 import torch
-from torch import Tensor
 
 from causal_edit.alignment.das import Search
-from causal_edit.alignment.sweeping import search_cells
+from causal_edit.alignment.sweeping import Found, search_cells
 from causal_edit.debiasing.config import LEARNED
 from causal_edit.debiasing.job import Job
 from causal_edit.debiasing.methods.activations import whiteners
@@ -24,27 +23,34 @@ def search_at(selection: Selection, site: Site) -> Search:
     return Search(selection.job.interchanges, site, selection.job.positions, selection.config.seed)
 
 
-def search_layers(selection: Selection, trained: bool = True) -> dict[tuple[Site, int], Tensor]:
-    """DAS's closed-form start at each layer. Gives the `trained` bases of the best few, by site and rank."""
-    job, name = selection.job, selection.job.attribute.name
-    layers, kept, steps = selection.layers, DasRecipe.trained_layers, DasRecipe.search_steps
-    if job.attribute.open_ended:
-        layers, kept, steps = evenly(layers, DasRecipe.few_layers), 1, DasRecipe.few_steps
-    cells = [(Site(layer), job.positions) for layer in layers]
-    rank = selection.ranks(max(1, len(job.attribute.classes) - 1))[0]
-    rounds = [(len(cells), 0), (kept, job.config.scaled(steps))][: 1 + trained]
-    with stage(0.35 if trained else 0.05):
-        found = search_cells(job.interchanges, cells, {name: rank}, rounds, job.config.seed, job.work)
+def search_layers(selection: Selection) -> list[Found]:
+    """DAS's closed-form start at each layer, with the lowest validation loss first."""
+    job, layers = selection.job, selection.layers
+    layers = evenly(layers, DasRecipe.few_layers) if job.attribute.open_ended else layers
+    cells, ranks = [(Site(layer), job.positions) for layer in layers], {job.attribute.name: _first_rank(selection)}
+    found = search_cells(job.interchanges, cells, ranks, [(len(cells), 0)], job.config.seed, job.work)
     selection.iia_by_layer = {each.cell[0].layer or 0: each.iia for each in found}
-    return {(each.cell[0], rank): each.bases[name] for each in found if each.steps}
+    return found
+
+
+def _first_rank(selection: Selection) -> int:
+    return selection.ranks(max(1, len(selection.job.attribute.classes) - 1))[0]
+
+
+def _promising_sites(selection: Selection) -> list[Site]:
+    found = selection.once(search_layers)
+    if selection.job.experiment.goal == "equal":
+        return [each.cell[0] for each in found[: 1 if selection.job.attribute.open_ended else DasRecipe.trained_layers]]
+    least = DasRecipe.working_iia * max(each.iia for each in found)
+    working = sorted(each.cell[0].layer or 0 for each in found if each.iia >= least)
+    return list(map(Site, working[-DasRecipe.latest_layers :]))
 
 
 def _subspace(selection: Selection, site: Site, rank: int) -> Subspace:
-    search, name = search_at(selection, site), selection.job.attribute.name
-    basis = selection.once(search_layers).get((site, rank))
-    if basis is None:
-        basis = search.train(search.start({name: rank}), selection.config.scaled(DasRecipe.search_steps))[name]
-    return search.subspace(name, basis, selection.job.positions)
+    search, job = search_at(selection, site), selection.job
+    steps = DasRecipe.few_steps if job.attribute.open_ended else DasRecipe.search_steps
+    bases = search.train(search.start({job.attribute.name: rank}), job.config.scaled(steps))
+    return search.subspace(job.attribute.name, bases[job.attribute.name], job.positions)
 
 
 @dataclass(frozen=True)
@@ -61,7 +67,8 @@ class HeldSubspace(Plan):
 
     def _learned(self, selection: Selection, start: Clamp) -> Clamp:
         """Basis and value are trained together. The value follows the mean activation as the basis turns."""
-        (whitener,) = whiteners(selection.job, self.sites, start.positions)
+        with selection.job.runner.expecting(self.sites), stage(0.4):
+            (whitener,) = whiteners(selection.job, self.sites, start.positions)
         start = start.frozen(whitener.mean.device)
         turn, shift = torch.zeros_like(start.read), torch.zeros_like(start.value)
         deviation, offset = whitener.power(start.read, 0.5).norm(dim=0), start.value - whitener.mean @ start.read
@@ -95,8 +102,9 @@ class Das(Method):
         """Layer, then rank, then value."""
         value = selection.config.value
         first = "mean" if value in (None, LEARNED) else value
-        plans = [HeldSubspace((site,), rank, first) for site, rank in selection.once(search_layers)]
-        best = selection.attempt(plans, "Comparing layers", 0.3)[0]
+        with stage(0.22):
+            plans = [HeldSubspace((site,), _first_rank(selection), first) for site in _promising_sites(selection)]
+        best = selection.attempt(plans, "Comparing layers", 0.4)[0]
         if selection.is_hopeless(best):
             return
         if best.score.bias > DasRecipe.enough:

@@ -60,7 +60,8 @@ def _places(job: Job, layers: Sequence[int]) -> list[_Place]:
     blocks, data = [Site(layer) for layer in layers], job.interchanges
     sites = [Site(layer, component) for component in _components(job) for layer in layers]
     read_sites = list(dict.fromkeys([*blocks, *map(_read_site, sites)]))
-    fitted = dict(zip(read_sites, whiteners(job, read_sites, job.positions, centred=False), strict=True))
+    with job.runner.rounded(), job.runner.expecting(read_sites):  # so that none of these is cached
+        fitted = dict(zip(read_sites, whiteners(job, read_sites, job.positions, centred=False), strict=True))
     for group in data.sampled_groups():
         data.prepare(group, blocks)
     writes = {
@@ -105,7 +106,7 @@ def _linearised(
         for place, gradient in zip(places, gradients, strict=True)
     )
     whitened = (place.whitener.power(slope.T, -0.5).T for place, slope in zip(places, slopes, strict=True))
-    return [each.detach().cpu() for each in (odds, *whitened)]
+    return [odds.detach().cpu(), *(slope.bfloat16().cpu() for slope in whitened)]  # in 32 bits they would take 400 MB
 
 
 def _wanted_changes(odds: Tensor, stated: Tensor) -> Tensor:
@@ -120,25 +121,25 @@ def _wanted_changes(odds: Tensor, stated: Tensor) -> Tensor:
 
 def _ridge(slopes: Sequence[Tensor], changes: Tensor, weights: Tensor) -> list[Tensor]:
     """argmin_r sum_i weight_i (slope_i . r - change_i)^2 + penalty |r|^2, solved over the texts, which are fewer."""
-    kernel = slopes[0].new_zeros(len(changes), len(changes))
-    for slope in slopes:
+    kernel = torch.zeros(len(changes), len(changes))
+    for slope in map(Tensor.float, slopes):
         kernel.addmm_(slope, slope.T)
     typical = kernel.diagonal().median().clamp_min(0.1 * kernel.diagonal().mean()).clamp_min(1e-12)
     kernel.diagonal().add_(LeastSquaresRecipe.penalty * typical / weights)
     shares = torch.linalg.solve(kernel, changes)
-    return [shares @ slope for slope in slopes]
+    return [shares @ slope.float() for slope in slopes]
 
 
 def _solved(selection: Selection, layers: tuple[int, ...]) -> list[Clamp | Delta]:
     """One set of edits for each component, from one pass."""
     job = selection.job
-    with stage(0.15):
+    with stage(0.1):
         places, words = _places(job, layers), ClassWords(job.attribute, job.head)
-    blanks = words.blanks(job.experiment.cases("train", job.scale))
-    groups, batches = zip(*words.batches(blanks, LeastSquaresRecipe.texts_per_batch), strict=True)
-    in_batch = [[blanks[at] for at in group] for group in groups]
     if not places:
         return []
+    blanks = words.blanks(job.experiment.cases("train", job.scale))
+    groups, batches = zip(*words.batches(blanks, *LeastSquaresRecipe.batch), strict=True)
+    in_batch = [[blanks[at] for at in group] for group in groups]
 
     def linearised(number: int) -> list[Tensor]:
         return _linearised(job, places, words, batches[number], in_batch[number])
@@ -195,7 +196,6 @@ class LeastSquares(Method):
             lowest, highest = (round(share * (job.depth - 1)) for share in LeastSquaresRecipe.depths)
             layers = evenly(range(lowest, highest + 1), LeastSquaresRecipe.layers)
         plans = [SolvedEdits(tuple(Site(layer, part) for layer in layers), 1, LEARNED) for part in _components(job)]
-        found = selection.attempt(plans[:1], "Solving", 0.8) + selection.attempt(plans[1:], "Comparing places", 0.25)
-        selection.attempt(
-            [replace(each.plan, gain=gain) for each in found for gain in LeastSquaresRecipe.gains], "Calibrating"
-        )
+        found = selection.attempt(plans[:1], "Solving", 0.86) + selection.attempt(plans[1:], "Comparing places", 0.25)
+        for best in sorted(found, key=lambda each: each.score.total)[:1]:
+            selection.attempt([replace(best.plan, gain=gain) for gain in LeastSquaresRecipe.gains], "Calibrating")

@@ -17,6 +17,7 @@ from causal_edit.engine.loop import Rated
 from causal_edit.engine.subspaces import Whitener, gaussian, orthonormal
 from causal_edit.patches.record import Patch
 from causal_edit.positions import Positions
+from causal_edit.progress import stage
 from causal_edit.sites import Site
 
 
@@ -99,8 +100,8 @@ def _replaces_das(job: Job) -> bool:
 
 def _layers(selection: Selection) -> list[int]:
     """The first third has yet to build the attribute, and an edit after the last layer is felt by no token."""
-    if not selection.iia_by_layer:
-        search_layers(selection, trained=False)
+    with stage(0.05):
+        selection.once(search_layers)
     depth, searched = selection.job.depth, sorted(selection.iia_by_layer)
     inner = [layer for layer in searched if depth // 3 <= layer < depth - 1] or searched
     iia = [selection.iia_by_layer[layer] for layer in inner]

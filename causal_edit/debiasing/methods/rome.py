@@ -25,7 +25,7 @@ from causal_edit.sites import Site
 
 # The authors' settings for GPT-2 medium.
 _STEPS, _RATE, _KL_WEIGHT, _DECAY, _NORM_CLAMP = 20, 0.5, 0.0625, 0.5, 3.0
-_PREFIXES = 5
+_PREFIXES, _SAMPLES = 5, 96
 _RIDGE = 0.1  # of a typical key's second moment, since the text is short
 _NUMBERS_OF_EDITS = (2, 8)
 
@@ -39,9 +39,14 @@ class Fact:
     target: int
 
 
-def second_moment(job: Job, layer: int) -> Tensor:
+def _own_text(selection: Selection) -> list[Tokens]:
+    job = selection.job
+    return job.head.ordinary("train", job.config.scaled(_SAMPLES), job.config.seed)
+
+
+def second_moment(job: Job, layer: int, texts: Sequence[Tokens]) -> Tensor:
     """E[k k^T] of the MLP's keys on ordinary text."""
-    batches = [each.batch for each in job.kept.ordinary("train")]
+    batches = [each.batch for each in job.head.text_batches(texts)]
     keys = activations(job.runner, batches, [Site(layer, "neurons")], Positions())[0].cpu().double()
     moment = keys.T @ keys / len(keys)
     return moment + _RIDGE * moment.diagonal().median() * torch.eye(len(moment), dtype=moment.dtype)
@@ -81,10 +86,10 @@ def _key_and_shift(
     return keys[at_subject][:-1].mean(dim=0).cpu(), clamped().cpu()
 
 
-def rome_deltas(job: Job, layer: int, facts: Sequence[Fact]) -> list[Delta]:
+def rome_deltas(job: Job, layer: int, facts: Sequence[Fact], texts: Sequence[Tokens]) -> list[Delta]:
     """One rank-one edit for each fact, each made on top of those before it."""
-    factor = torch.linalg.cholesky(second_moment(job, layer))
-    samples = random.Random(job.config.seed).choices(job.kept.ordinary_texts("train"), k=_PREFIXES)
+    factor = torch.linalg.cholesky(second_moment(job, layer, texts))
+    samples = random.Random(job.config.seed).choices(texts, k=_PREFIXES)
     decode = job.head.tokenizer.decode
     prefixes = [
         decode(text.ids[: 5 + 5 * (at % 2)], skip_special_tokens=True).replace("{}", "") + ". "
@@ -110,7 +115,7 @@ class RankOneEdits(Plan):
             words = [case.unit for case in cases if case.classes == (job.attribute.classes[side],)]
             opposite = answers.ids[answers.columns[answers.main][1 - side][0]]
             facts.append(Fact("The {} said that", rng.choice(words), opposite))
-        return Patch(rome_deltas(job, self.sites[0].layer or 0, facts))
+        return Patch(rome_deltas(job, self.sites[0].layer or 0, facts, selection.once(_own_text)))
 
 
 class Rome(Method):
