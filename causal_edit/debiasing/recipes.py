@@ -228,7 +228,7 @@ class LeastSquaresRecipe:
     penalty = 0.3  # on the reads, as a share of a typical text's squared slope
     stated_weight = 0.5  # stated margins are about three times the assumed ones
     overshoot, gained_margin = 0.3, 0.17  # what new words lose of each aim
-    gains = (1.1, 1.25)  # stronger copies to try: each edit takes some of what the next would read
+    gains = (1.14,)  # a stronger copy to try: each edit takes some of what the next would read
     enough = 0.7  # with a worse score, the trained methods get a turn
     batch = 64, 512  # the most texts, and tokens
 
