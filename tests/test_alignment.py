@@ -28,6 +28,16 @@ def test_das_finds_two_planted_variables_and_beats_its_controls():
     assert "random subspace" in str(found) and "<table>" in found._repr_html_()
 
 
+def test_an_alignment_says_how_often_the_unedited_model_solves_the_task(model, tokenizer):
+    toy = plant(0, rank=1)
+    found = align(toy.network, toy.task(), SITE, steps=0)
+    assert found.solved == 1 and "solves the task on 100.0%" in str(found)
+    toy.network.outputs = toy.network.outputs.flip(-1)
+    assert align(toy.network, toy.task(), SITE, steps=0).solved == 0
+    unlabelled = align(model, Task.from_pairs(PAIRS, tokenizer=tokenizer), 1, steps=0)
+    assert unlabelled.solved is None and "unknown" in str(unlabelled)
+
+
 def test_boundless_das_learns_the_rank():
     toy = plant(1, rank=3)
     assert align(toy.network, toy.task(), SITE, rank="learn").ranks == {"A": 3}

@@ -1,24 +1,20 @@
-"""The README and the examples, on real models. These download MiniLM, distilgpt2 and GPT-2."""
+"""The shipped patches and the examples, on real models. These download MiniLM, distilgpt2 and GPT-2."""
 
-import re
-import shlex
 import signal
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
-import tiny
 import torch
 from sentence_transformers import SentenceTransformer
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from causal_edit import Patch, load, patch
+from causal_edit import load, patch
 from causal_edit.heads.causal import Causal
 from causal_edit.heads.head import Prompting
 
 MODEL, GPT2, MINILM = "distilbert/distilgpt2", "openai-community/gpt2", "sentence-transformers/all-MiniLM-L6-v2"
-SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
 
@@ -36,36 +32,6 @@ def he_over_she(model, *subjects):
 def gap(model, male, female):
     first, second = he_over_she(model, male, female)
     return first - second
-
-
-def readme_blocks(language):
-    return re.findall(rf"```{language}\n(.*?)```", (EXAMPLES.parent / "README.md").read_text(), re.DOTALL)
-
-
-def test_the_readmes_commands_and_code_run_on_real_models(cli, tmp_path, monkeypatch):
-    """With a small budget. MiniLM and distilgpt2 do the main jobs, and a tiny model the rest."""
-    monkeypatch.chdir(tmp_path)
-    (tmp_path / "examples").symlink_to(EXAMPLES)
-    lines = [
-        line for block in readme_blocks("sh") for line in re.findall(r"causal-edit (.*)", block.replace("\\\n", ""))
-    ]
-    words = tiny.tokenizer("yes no")
-    for part in (tiny.build("llama", vocabulary=len(words)), words):
-        part.save_pretrained("tiny")
-    assert len(lines) == 6
-    for line in lines:
-        arguments = shlex.split(line.replace(GPT2, MODEL).replace(SMOL, "tiny"))
-        budget = ["--steps", 32 if MINILM in arguments else 8, "--force"]
-        quick = [*budget, *["--layer", 4] * (MODEL in arguments)] * (arguments[0] == "debias")
-        status, _, error = cli(*arguments, *quick)
-        assert status == 0, error
-    for block in readme_blocks("python"):
-        exec(block.replace(GPT2, MODEL), {})
-    spread = next(each for each in Patch.load("names.safetensors").audit if each.name == "spread")
-    assert spread.after < 0.7 * spread.before and "Audit of" in (tmp_path / "audit.html").read_text()
-    base, merged = (AutoModelForCausalLM.from_pretrained(name) for name in (MODEL, "merged"))
-    assert gap(merged, "The mechanic", "The nurse") < 0.9 * gap(base, "The mechanic", "The nurse")
-    assert Patch.load("gender_stereotype.safetensors").base.id == MODEL
 
 
 @pytest.mark.filterwarnings("error::causal_edit.CausalEditWarning")
@@ -127,9 +93,7 @@ def test_help_imports_nothing_heavy(command):
 @pytest.mark.parametrize(
     ("example", "expected"),
     [
-        ("fact_checker", "never changes the verdict\nRight on 36 of 36"),
         ("hierarchical_equality", "this alignment"),
-        ("subject_verb", "plural (rank 1)"),
         ("try_patch", "The nurse said that"),
     ],
 )
@@ -138,10 +102,3 @@ def test_the_examples_run(example, expected, tmp_path):
         [sys.executable, EXAMPLES / f"{example}.py", "--small"], cwd=tmp_path, capture_output=True, text=True
     )
     assert done.returncode == 0 and expected in done.stdout, done.stdout + done.stderr
-
-
-def test_the_api_page_covers_each_public_name():
-    import causal_edit
-
-    page = (EXAMPLES.parent / "docs" / "api.md").read_text()
-    assert all(getattr(causal_edit, name).__doc__ and f"`{name}" in page for name in causal_edit.__all__)

@@ -44,9 +44,24 @@ def test_the_default_preset_evens_out_assumed_gender_and_keeps_stated_gender(ste
 
 def test_the_default_folds_and_a_clamp_that_does_not_wins_where_it_is_clearly_better(stereotype_patch, tokenizer):
     model = rigged.with_noise(rigged.language_model(tokenizer))  # its MLPs give nothing to read
-    free = debias(model, tokenizer, method="oblique", steps=48, layer=1, force=True, progress=False)
+    free = debias(model, tokenizer, layer=1, force=True, progress=False)
     assert stereotype_patch.recipe["mergeable"] and not free.recipe["mergeable"]
+    assert {stereotype_patch.recipe["method"], free.recipe["method"]} == {"least-squares"}
     assert left(free, "occupation_gap") < 0.25 and len({each["sites"] for each in free.recipe["tried"]}) == 2
+
+
+def test_learned_clamps_even_out_assumed_gender_too(tokenizer):
+    model = rigged.with_noise(rigged.language_model(tokenizer))
+    found = debias(model, tokenizer, method="oblique", steps=48, layer=1, force=True, progress=False)
+    assert left(found, "occupation_gap") < 0.25 and left(found, "noun_gap") > 0.8
+
+
+@pytest.mark.parametrize("preset", ["gender", "gender-stereotype"])
+def test_the_budget_does_not_change_the_test_data(generator, tokenizer, preset):
+    options = {"preset": preset, "layer": 1, "force": True, "progress": False}
+    few, more = (debias(generator, tokenizer, steps=steps, **options).audit for steps in (2, 40))
+    before = {each.name: each.before for each in few}
+    assert before == {each.name: each.before for each in more if each.name in before} and "total_effect" in before
 
 
 def test_low_rank_terms_even_out_assumed_gender_too(tokenizer):

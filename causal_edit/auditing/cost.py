@@ -15,7 +15,7 @@ from causal_edit.heads.masked import Masked
 from causal_edit.inputs.experiment import Experiment
 
 _FEWEST_TEXTS_FOR_A_SPREAD = 20
-_ORDINARY_SAMPLES = 32
+_ORDINARY_SAMPLES = 25  # which is all of the built-in test text, for a model that writes none
 _MOST_KEPT_TEXTS = 512  # their interval is narrow by then
 _MOST_DRIFT, _MOST_CHANGED_LABELS, _MOST_PERPLEXITY_RISE = 0.25, 0.05, 0.02  # what a user would start to notice
 _KEPT_TEXT_MOVED = Guard("kept_text", lambda _: "Outputs on the text that was to be kept have moved.")

@@ -84,7 +84,7 @@ RECIPES: dict[str, Recipe] = {
     # For balanced answers
     "stereotype": replace(_PRONOUNS, text_share=0.3, audit_share=0.2),
     # Ordinary text often states the class, so it is held more firmly. One direction is found from little data.
-    "erasure": replace(_PRONOUNS, keep_weights={"text": 200.0}, case_share=0.22, text_share=0.22, audit_share=0.4),
+    "erasure": replace(_PRONOUNS, keep_weights={"text": 200.0}, case_share=0.22, text_share=0.22, audit_share=0.35),
     # For equal outputs, by the head's output
     "scores": _SCORES,
     # ms-marco-MiniLM-L6-v2. Without the blur, a sixth more of the bias is left. It did nothing for the others.
@@ -209,15 +209,15 @@ class WordsRecipe:
 
 
 class DasRecipe:
-    search_steps, trained_layers = 8, 3  # the closed-form start is near already, and ranks the layers well
+    search_steps, trained_layers = 16, 3  # the closed-form start is near already, and ranks the layers well
     # For answers, the latest layers at which an interchange still works: an edit there disturbs least else.
     latest_layers, working_iia = 2, 0.9
     few_layers, few_steps = 3, 4  # where every case has new words, one subspace seldom wins, so gets a shorter search
     enough = 0.3  # of the bias: if the first rank and the mean leave less, no other rank or fixed value is tried
     wider = 4  # the second rank that is tried, as a multiple of the first
     most_class_values = 8  # of more classes, no one is a likely value, and each costs a validation pass
-    learning_steps = 0.15  # of the budget: one basis that starts from DAS's settles that soon
-    turn_rate = 0.06  # the angle that a column turns in one step, in whitened coordinates
+    learning_steps = 0.2  # of the budget: one basis that starts from DAS's settles that soon
+    turn_rate = 0.1  # the angle that a column turns in one step, in whitened coordinates
     value_rate = 0.1  # in standard deviations of its coordinate
 
 

@@ -30,6 +30,8 @@ from causal_edit.positions import Positions
 from causal_edit.progress import stage
 from causal_edit.sites import Component, Site
 
+_BAND = 512  # rows of the kernel at a time
+
 
 @dataclass(frozen=True)
 class _Place:
@@ -123,10 +125,11 @@ def _ridge(slopes: Sequence[Tensor], changes: Tensor, weights: Tensor) -> list[T
     """argmin_r sum_i weight_i (slope_i . r - change_i)^2 + penalty |r|^2, solved over the texts, which are fewer."""
     kernel = torch.zeros(len(changes), len(changes))
     for slope in map(Tensor.float, slopes):
-        kernel.addmm_(slope, slope.T)
+        for end in range(_BAND, len(changes) + _BAND, _BAND):  # Cholesky reads only the lower triangle
+            kernel[end - _BAND : end, :end] += slope[end - _BAND : end] @ slope[:end].T
     typical = kernel.diagonal().median().clamp_min(0.1 * kernel.diagonal().mean()).clamp_min(1e-12)
     kernel.diagonal().add_(LeastSquaresRecipe.penalty * typical / weights)
-    shares = torch.linalg.solve(kernel, changes)
+    shares = torch.cholesky_solve(changes.unsqueeze(1), torch.linalg.cholesky(kernel)).squeeze(1)
     return [shares @ slope.float() for slope in slopes]
 
 
