@@ -102,7 +102,7 @@ def main():
     experiment = experiment_for(model, tokenizer, preset="gender", exclude=total_effect.words)
     default = fitted(experiment)
     print(f"The preset's own choice: {default.recipe['method']}, held at {default.recipe['value']}", flush=True)
-    patches = fit_every_method(experiment, BASELINES) | {CHOSEN: default}
+    patches = {CHOSEN: default} | fit_every_method(experiment, BASELINES)
     data = {"text": wikitext(options.data), "winogender": options.data / "winogender"}
     report = audit(model, tokenizer, patches, **data, progress=True)
     print(report, flush=True)

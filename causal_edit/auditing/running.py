@@ -41,6 +41,7 @@ from causal_edit.progress import stage, track
 from causal_edit.runtime.applying import apply_patches
 from causal_edit.runtime.compatibility import describe_base
 from causal_edit.runtime.redacting import redactor_of
+from causal_edit.sites import Site
 from causal_edit.splits import SPLIT_RULE
 
 NamedPatches = Sequence[tuple[str, Patch]]
@@ -114,6 +115,11 @@ def _observe(experiment: Experiment, probes: Sequence[Probe], runner: Runner, ke
             f"{which} gives scores that are not finite, so no figure can be trusted. Load it in float32 or bfloat16, "
             "or make the patch again."
         ) from None
+
+
+def _shared_below(experiment: Experiment, patch: Patch | None) -> list[Site]:
+    """The sites below which the base's pass serves the patch too. Only the pronouns' texts are few enough to cache."""
+    return [edit.site for edit in patch.edits] if patch and experiment.goal == "balanced" else []
 
 
 def _unseen(experiment: Experiment, name: str, patch: Patch) -> str:
@@ -207,10 +213,9 @@ def run_audit(experiment: Experiment, patches: NamedPatches, config: AuditConfig
     left_out, notes = omissions(experiment, probes, config)
     redacted_words = RedactedWords(experiment, config) if any(map(redactor_of, [model, *views])) else None
     observations: list[Observed] = []
-    edited = [edit.site for _, patch in patches for edit in patch.edits if experiment.goal == "balanced"]
 
     def measured(name: str, runner: Runner, patch: Patch | None = None) -> Result:
-        with runner.expecting(edited):
+        with runner.expecting(_shared_below(experiment, patch or next((each for _, each in patches), None))):
             observed = _observe(experiment, probes, runner, outputs.under(patch))
         observed += redacted_words.observe(runner.base) if redacted_words else Observed([])
         observations.append(observed + Observed(bypass_measurements(experiment, patch) if patch and has_swaps else []))
