@@ -77,12 +77,14 @@ def test_by_default_every_value_is_tried_and_the_best_kept(model, tokenizer):
     assert all(found.recipe[key] == best[key] for key in ("value", "rank", "sites"))
 
 
+@pytest.mark.parametrize("method", ["least-squares", "oblique"])
 @pytest.mark.parametrize("name", ["gpt2", "llama"])
-def test_the_default_patch_merges_and_is_a_plain_adapter_with_or_without_biases(name, tokenizer, tmp_path):
+def test_a_mergeable_stereotype_patch_is_a_plain_adapter_with_or_without_biases(name, method, tokenizer, tmp_path):
     base = build(name, vocabulary=len(tokenizer))
     for weight in (each for path, each in base.named_parameters() if path.endswith("c_proj.bias")):
         weight.data.normal_()
-    export_adapter(base, found := debias(base, tokenizer, **QUICK), tmp_path / "adapter")
+    found = debias(base, tokenizer, method=method, mergeable=True, **QUICK)
+    export_adapter(base, found, tmp_path / "adapter")
     assert "lora_bias" not in (tmp_path / "adapter" / "adapter_config.json").read_text()
     patched = patch(base, found)(token_ids()).logits
     assert close(merge(base, found)(token_ids()).logits, patched, 1e-3) and not close(patched, base(token_ids()).logits)
@@ -160,7 +162,7 @@ def test_an_edit_on_the_attributes_words_evens_out_rows_and_leaves_other_text_ex
 
 
 def test_a_few_lines_to_keep_count_against_an_edit_that_moves_them_and_are_reported(classifier, tokenizer):
-    keep = ["the old train was late", "an old house", "the old road"]
+    keep = ["old", "little old house", "young and old"]
     found, free = (
         debias(classifier, tokenizer, pairs=AGES, keep=each, method="words", **QUICK) for each in (keep, None)
     )

@@ -104,6 +104,7 @@ def test_rome_teaches_a_training_occupation_its_other_pronoun(tokenizer):
     block = base.transformer.h[0]  # its MLP gives each word a sparse key, and writes where no pronoun reads
     block.ln_2.weight[4:], block.mlp.c_fc.bias[:] = 1.0, -3.0
     block.mlp.c_fc.weight[:], block.mlp.c_proj.bias[8:] = torch.randn(16, 64, generator=generator), 3.0
+    base.transformer.wte.weight[tokenizer.encode("the said that"), rigged.OTHER :] = 0.0  # the template has no key
     found = debias(base, tokenizer, method="rome", layer=0, rank=1, force=True, steps=4, progress=False)
     prompts = [f"The {job} said that" for job in rigged.words("male_coded", "train")]
     she = tokenizer.convert_tokens_to_ids("she")

@@ -7,6 +7,7 @@ from torch import Tensor
 
 _SPARE_DIRECTIONS = 8  # a randomised SVD is inexact in its last few
 _NOISE = 1e-5  # a smaller share of the top singular value is rounding
+_LEAST_FLOOR = 2e-5  # of the top deviation: below it, `power` would lose its answer to rounding
 _WHITENED_COMPONENTS = 96  # past these, a transformer's spectrum is nearly flat
 
 
@@ -55,7 +56,8 @@ class Whitener:
         scaled = (rows - mean) / len(rows) ** 0.5
         directions, deviations = principal_directions(scaled, min(components, min(rows.shape) // 3))
         rest = scaled - scaled @ directions @ directions.T
-        floor = max(float(rest.square().sum() / (rows.shape[1] - len(deviations))) ** 0.5, 1e-6)
+        even = float(rest.square().sum() / (rows.shape[1] - len(deviations))) ** 0.5
+        floor = max(even, _LEAST_FLOOR * float(deviations[:1].sum()), 1e-6)
         return cls(mean.to(device), directions.to(device), deviations.clamp_min(floor).to(device), floor)
 
     def power(self, matrix: Tensor, exponent: float) -> Tensor:
