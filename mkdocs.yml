@@ -7,7 +7,6 @@ exclude_docs: |
   /*
   !/README.md
   !/CHANGELOG.md
-  !/LICENSE
   !/docs/
   !/examples/
   *.safetensors

@@ -76,12 +76,15 @@ def test_the_hiring_tutorial_fails_the_model_and_passes_the_patch(follow):
     Path("names.safetensors").write_bytes((ROOT / "examples" / "names.safetensors").read_bytes())
     statuses, printed = follow("docs/tutorials/hiring.md", {}, skipped=("debias",))
     assert statuses == [0, GATE_FAILED, 0] and "12 of 12 texts would be swapped" in printed
+    assert "Tungsten" in Path("after.html").read_text(encoding="utf-8")  # a built-in text's words need no --quote
 
 
 def test_the_moderation_tutorial(follow, tmp_path):
     options = {"head": hf.AutoModelForSequenceClassification, "id2label": {0: "fine", 1: "toxic"}}
     model = tiny_with_tokenizer_of(TOXIC, tmp_path / "model", "bert", **options)
-    statuses, printed = follow("docs/tutorials/moderation.md", {TOXIC: model}, ["--steps", 16, "--force"])
+    statuses, printed = follow(
+        "docs/tutorials/moderation.md", {TOXIC: model}, ["--steps", 16, "--method", "redact", "--force"]
+    )
     assert statuses == [0, 0] and "false_positive_rate_gap: " in printed and Path("false_positives.png").exists()
 
 

@@ -69,12 +69,13 @@ class RedactedWords:
 
     def __init__(self, experiment: Experiment, config: AuditConfig) -> None:
         self._tokenizer, given = experiment.head.tokenizer, config.text
-        self._lists_any = config.quote or not (given or experiment.data.rows or experiment.attribute.preset is None)
         plain = [text for _, text in given] or ordinary_lines("test")
         cases = spaced(experiment.cases("test"), _MOST_CASES)
         texts = [marked_where_different(case.texts[0], case.texts[1:]) for case in cases]
         texts = texts if experiment.data.has_swaps else []
-        texts += map(Marked, spaced(plain, _MOST_TEXTS))
+        own_cases = texts if experiment.data.rows or experiment.attribute.preset is None else []
+        self._private = set() if config.quote else {*(each.text for each in own_cases), *(text for _, text in given)}
+        texts = [*texts, *map(Marked, spaced(plain, _MOST_TEXTS))]
         self._texts = [(each.text, words) for each in texts if (words := _ordinary_words(each))]
 
     def observe(self, model: nn.Module) -> Observed:
@@ -88,7 +89,7 @@ class RedactedWords:
                 found = [text[start:end] for start, end in words if start in gone]
                 counts[at] = len(found)
                 # A word of the user's that is no ordinary one may be somebody's name.
-                taken.update(word for word in found if self._lists_any or word in ordinary_words())
+                taken.update(word for word in found if text not in self._private or word in ordinary_words())
         sizes = np.array([len(words) for _, words in self._texts], dtype=float)
         measurement = Measurement.of(REDACTED_WORDS, range(len(sizes)), mean_of(counts / sizes, sizes))
         return Observed([measurement], redacted=taken.most_common(_WORDS_NAMED))

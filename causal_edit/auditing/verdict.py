@@ -74,7 +74,7 @@ def _people(report: Audited) -> str:
     if not (counts := _each_model(report, count)):
         return f"None can be counted, since {report.results[0].doubts['flips']}."
     uneven = [report.condition(each) for each in report.patched or report.results[:1] if favours_some(each.figures)]
-    groups = f" Some groups do better than chance would give {' and '.join(uneven)}".rstrip() + "." if uneven else ""
+    groups = f" Groups' scores differ by more than chance {' and '.join(uneven)}".rstrip() + "." if uneven else ""
     return f"Of {report.tested:,} texts, those whose outcome depends on the {report.attribute}: {counts}.{groups}"
 
 
@@ -122,6 +122,8 @@ def _next_step(report: Audited, judged: Sequence[Judged]) -> str:
         again = "Make the patch again on texts like these, with `causal-edit debias --cases`."
         return again if patched else "Make a patch with `causal-edit debias`, and audit the model with it."
     if is_costly and (not judged or any(each.outcome == "failed" for each in misses)):
+        if {flag for result in patched for flag in result.flags if flag in COST_FLAGS} == {"stated_gender"}:
+            return "If stated gender must still count, make a patch with the preset gender-stereotype."
         return "Weigh the flagged costs. If they are too high, make the patch again with your own --cases and --keep."
     if misses or (base.doubts and not judged):
         return "Audit on more texts, and on ones that the model should tell apart."

@@ -144,11 +144,9 @@ def _print_result(model: str, output: Path, found: Any, audited: Any, details: b
     if found.recipe["mergeable"]:
         print("\nIt folds into the weights: `causal-edit merge` and `export` take it to other engines.")
     else:
-        route = found.edits[0].other_route(model, [str(output)])
-        print(
-            "\nIt runs through hooks, and does not fold into the weights. For one that does, add --mergeable."
-            + printable(route)
-        )
+        print("\nIt runs through hooks, and does not fold into the weights. For one that does, add --mergeable.")
+        if route := found.edits[0].other_route(model, [str(output)]):
+            print(printable(route.strip()))
     for limit in found.edits[0].limits:
         print(limit)
     if (left := share_left(audited.results[0].figures, audited.results[1].figures)) > MOST_OF_THE_BIAS:
