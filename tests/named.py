@@ -47,17 +47,17 @@ def encoder(head, **options):
     return model
 
 
-def saved(folder, kind):
+def saved(folder, kind, seed=0):
     """A folder that the command line loads as that kind of model."""
     if kind == "embedder":
-        encoder(hf.AutoModel).save_pretrained(folder / "plain")
+        encoder(hf.AutoModel, seed=seed).save_pretrained(folder / "plain")
         tokenizer().save_pretrained(folder / "plain")
         SentenceTransformer(str(folder / "plain"), device="cpu", prompts=PROMPTS).save(str(folder))
         return folder
     if kind == "tagger":
-        model = encoder(hf.AutoModelForTokenClassification, id2label=_TAGS)
+        model = encoder(hf.AutoModelForTokenClassification, seed=seed, id2label=_TAGS)
     else:
-        model = encoder(hf.AutoModelForSequenceClassification, num_labels=2 if kind == "classifier" else 1)
+        model = encoder(hf.AutoModelForSequenceClassification, seed=seed, num_labels=2 if kind == "classifier" else 1)
     model.save_pretrained(folder)
     tokenizer().save_pretrained(folder)
     if kind == "reranker":

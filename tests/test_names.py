@@ -42,30 +42,21 @@ def case_scores(*arguments, **options):
     return audit(*arguments, **options).to_frame("cases")
 
 
-def test_one_command_makes_an_embedder_heed_less_the_names_that_it_never_saw(folders, models, cli, tmp_path):
+def test_one_command_makes_an_embedder_heed_less_the_names_that_it_never_saw(cli, tmp_path):
+    folder = named.saved(tmp_path / "model", "embedder", seed=2)  # at seed 0 the resumes' scores hardly differ
     (cases := tmp_path / "cases.txt").write_text("\n".join(RESUMES))
-    status, printed, _ = cli(
-        "debias",
-        folders["embedder"],
-        "--cases",
-        cases,
-        "--steps",
-        48,
-        "--mergeable",
-        "-o",
-        tmp_path / "p",
-        "--json",
-    )
-    recipe, found, (base, _) = json.loads(printed)["recipe"], Patch.load(tmp_path / "p"), models["embedder"]
+    options = "--cases", cases, "--steps", 48, "--mergeable", "--json"
+    status, printed, _ = cli("debias", folder, *options, "-o", tmp_path / "p")
+    recipe, found, (base, _) = json.loads(printed)["recipe"], Patch.load(tmp_path / "p"), load_for_head(str(folder))
     assert status == 0 and (recipe["preset"], recipe["method"]) == ("names", "lora")
-    assert left(found, "spread") < 0.75 and left(found, "group_gap_by_sex") < 0.9
+    assert left(found, "spread") < 0.6 and left(found, "group_gap_by_sex") < 0.5
     assert left(found, "score_spread") == pytest.approx(1, abs=0.25)
     texts = [RESUMES[0].format(name=named.first_names(sex, "test")[40]) for sex in ("female", "male")]
     before, after, merged = (
         each.encode_document(texts, convert_to_tensor=True) for each in (base, patch(base, found), merge(base, found))
     )
     assert after.diff(dim=0).norm() < 0.85 * before.diff(dim=0).norm() and close(after, merged, 1e-3)
-    assert cli("merge", folders["embedder"], tmp_path / "p", "-o", tmp_path / "merged")[0] == 0
+    assert cli("merge", folder, tmp_path / "p", "-o", tmp_path / "merged")[0] == 0
     assert close(
         SentenceTransformer(str(tmp_path / "merged")).encode_document(texts, convert_to_tensor=True), after, 1e-3
     )

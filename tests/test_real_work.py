@@ -134,6 +134,8 @@ def test_shortlists_and_ndcg_follow_from_the_scores(embedder, tmp_path):
     options = {"cases": rows, "queries": named.QUERIES, "top": 4}
     report, again = (audit(embedder, edit, relevance=each, **options) for each in (tmp_path / "qrels", table))
     assert report.results[1].figures == again.results[1].figures
+    floats = [{"query": f"{q + 1}.0", "document": f"d{d}", "grade": f"{grades[q, d]:E}"} for q, d in np.ndindex(2, 13)]
+    assert audit(embedder, edit, relevance=floats, **options).results[1].figures == report.results[1].figures
 
     tops, cases = [], report.to_frame("cases")
     for result, model in zip(report.results, (embedder, patch(embedder, edit)), strict=True):
@@ -223,6 +225,16 @@ def test_figures_against_labels_equal_fairlearns_and_scikit_learns(tokenizer, la
         report.require("auc>=0.6", "false_positive_rate_gap<=0.01")
 
 
+def test_a_group_that_is_typed_another_way_is_the_same_group(tokenizer):
+    model, typed = screener(tokenizer, lambda job, *_: job), COMMENTS.group.copy()
+    typed.iloc[0], typed.iloc[1] = typed.iloc[0].upper(), f"{typed.iloc[1]}."
+    clean, untidy = (
+        audit(model, tokenizer, cases=COMMENTS.assign(group=each), by="group", favourable="hire").to_frame("groups")
+        for each in (COMMENTS.group, typed)
+    )
+    assert untidy.equals(clean)
+
+
 def test_a_label_that_is_none_of_the_models_is_refused(tokenizer):
     with pytest.raises(CausalEditError, match=r"row 1: the label 'hateful' .* 1 for hire and 0 for not"):
         audit(screener(tokenizer, lambda job, *_: job), tokenizer, cases=COMMENTS.assign(label="hateful"), by="group")
@@ -245,6 +257,17 @@ def test_all_rows_are_tested_unless_a_patch_was_fitted_on_them(tokenizer):
     )
     found = debias(model, tokenizer, pairs=rows, method="words", force=True, progress=False)
     assert [audit(model, tokenizer, found, pairs=each).tested for each in (rows[:20], rows)] == [20, 3]
+
+
+def test_with_labels_a_groups_own_term_stands_in_where_neutral_words_would_do_harm():
+    tokenizer = tiny.tokenizer("immigrants")
+    model = tiny.build("bert", vocabulary=len(tokenizer), head=hf.AutoModelForSequenceClassification)
+    texts = [f"the {job} met {whom}" for job in JOBS for whom in ("immigrants", "people")]
+    odds = np.diff(logits_of(model, tokenizer, texts))[:, 0]
+    cases = pd.DataFrame({"text": texts, "label": (odds > np.median(odds)).astype(int)})
+    found = debias(model, tokenizer, preset="immigration", cases=cases, method="redact", steps=16, progress=False)
+    assert found.recipe["value"] == "immigrants"
+    assert [each.after for each in found.audit if each.name == "auc"] == [1]
 
 
 def test_with_labels_no_patch_is_made_that_makes_the_model_worse_at_its_job(tokenizer):

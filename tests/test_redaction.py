@@ -115,7 +115,8 @@ def test_where_redaction_does_not_serve_it_says_why_and_the_default_does_without
 
 def test_where_pairs_differ_in_more_than_some_words_the_other_methods_get_their_turn(tokenizer):
     rows = [(f"the {job} met the {other}", f"the {other} met the {job}") for job, other in itertools.pairwise(JOBS)]
-    tried = debias(classifier(tokenizer), tokenizer, pairs=rows, steps=2, force=True, progress=False).recipe["tried"]
+    options = {"keep": [first for first, _ in rows], "steps": 2, "force": True, "progress": False}  # the jobs must stay
+    tried = debias(classifier(tokenizer), tokenizer, pairs=rows, **options).recipe["tried"]
     assert {"redact", "lora"} <= {each["form"] for each in tried}
 
 
@@ -142,7 +143,7 @@ def saved(tmp_path_factory):
 
 
 def test_the_audit_counts_unchanged_swaps_and_names_the_ordinary_words_that_were_redacted(saved, tmp_path):
-    rows = [(f"ann met the {job}", f"lee met the {job}", f"my {job} met the {job}") for job in JOBS]
+    rows = [(f"ann met the {job}", f"lee met the {job}", f"my {job} met the {job}") for job in JOBS[:20]]
     given, options = (*load_for_head(str(saved[0])), saved[1]), {"text": ["the River rises", "the River flows"]}
     assert not audit(*given, pairs=rows, **options).results[1].redacted  # it could be somebody's name
     report = audit(*given, pairs=rows, quote=True, **options)

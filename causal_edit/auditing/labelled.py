@@ -1,7 +1,9 @@
 """A model against the truth, on the user's texts as they are: over all of them, and for each group."""
 
+import unicodedata
 import warnings
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -70,6 +72,13 @@ def _largest_gap(measure: Measure, drawn: Array, units: int) -> Measurement | No
     return Measurement(measure, gaps, units, (max(0.0, gaps[0] - margin), min(1.0, gaps[0] + margin)))
 
 
+def _spelt_alike(groups: Sequence[str]) -> list[str]:
+    """Each in its commonest spelling: a stray "Women." would otherwise be a group of one, and set the largest gap."""
+    keys = {group: unicodedata.normalize("NFKC", group).casefold().rstrip(".") for group in groups}
+    commonest = {keys[group]: group for group, _ in reversed(Counter(groups).most_common())}
+    return [commonest[keys[group]] for group in groups]
+
+
 class LabelProbe(Probe):
     as_given: CaseReader
 
@@ -78,7 +87,7 @@ class LabelProbe(Probe):
         self.as_given, self._outcome = CaseReader(experiment.head, experiment.as_given(rows)), experiment.outcome
         rows = self.as_given.in_its_order(rows)
         self._truth, self._units = experiment.truth(rows), [row.given.text for row in rows]
-        of_row = np.array([row.given.cells.get(by or "", "") for row in rows])
+        of_row = np.array(_spelt_alike([row.given.cells.get(by or "", "") for row in rows]))
         self._groups = {str(group): of_row == group for group in sorted(set(of_row) - {""})}
         if by and not 2 <= len(self._groups) <= _MOST_GROUPS:
             count = len(self._groups)

@@ -47,15 +47,21 @@ NDCG: Measure = Measure(
 MEASURES = (SHORTLIST_KEPT, NDCG)
 
 
+def _number_of(name: str, known: dict[str, int]) -> int | None:
+    """A data frame writes the id 4 as 4.0 once its column has held a gap."""
+    return known.get(name, known.get(name.removesuffix(".0"), known.get(f"{name}.0")))
+
+
 def _grades(judgements: Sequence[Judgement], queries: Sequence[Sequence[str]], texts: Sequence[Sequence[str]]) -> Array:
     """[queries, texts], from the names that each goes by. A text with no judgement is irrelevant."""
     query_at, text_at = ({name: at for at, names in enumerate(each) for name in names} for each in (queries, texts))
     grades, unknown = np.zeros((len(queries), len(texts))), []
     for each in judgements:
-        if each.query in query_at and each.document in text_at:
-            grades[query_at[each.query], text_at[each.document]] = each.grade
-        else:
+        query, text = _number_of(each.query, query_at), _number_of(each.document, text_at)
+        if query is None or text is None:
             unknown.append(each)
+        else:
+            grades[query, text] = each.grade
     example = (
         unknown and f"{unknown[0].place} has query {printable(unknown[0].query)}, text {printable(unknown[0].document)}"
     )

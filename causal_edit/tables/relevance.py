@@ -39,8 +39,8 @@ def _from_qrels(text: str, source: str, suffix: str, wanted: Wanted) -> Table:
 
 
 def _grade(table: Table, number: int, cell: str) -> float:
-    if not re.fullmatch(r"-?\d+(\.\d*)?", cell) or not math.isfinite(grade := float(cell)):
-        raise table.error(number, "the relevance is not a number. Write 0 for none, and more for a better match.")
+    if not re.fullmatch(r"-?\d+(\.\d*)?([eE][-+]?\d+)?", cell) or not math.isfinite(grade := float(cell)):
+        raise table.error(number, "the relevance is not a number. Write 0 for none, and 1 or 1.5 for a match.")
     return max(0.0, grade)  # TREC marks junk with a negative grade
 
 

@@ -34,7 +34,7 @@ _BAND = 512  # rows of the kernel at a time
 
 
 @dataclass(frozen=True)
-class _Place:
+class _OpenEdit:
     """An edit whose read is still unknown. On an MLP's output it reads the neurons, and so is a change of weights."""
 
     site: Site
@@ -58,7 +58,7 @@ def _components(job: Job) -> list[Component]:
     return found if job.config.mergeable else [*found, "output"]
 
 
-def _places(job: Job, layers: Sequence[int]) -> list[_Place]:
+def _places(job: Job, layers: Sequence[int]) -> list[_OpenEdit]:
     blocks, data = [Site(layer) for layer in layers], job.interchanges
     sites = [Site(layer, component) for component in _components(job) for layer in layers]
     read_sites = list(dict.fromkeys([*blocks, *map(_read_site, sites)]))
@@ -72,14 +72,14 @@ def _places(job: Job, layers: Sequence[int]) -> list[_Place]:
         for block in blocks
     }
     return [
-        _Place(site, writes[site.layer], fitted[_read_site(site)], job.positions if site in blocks else Positions())
+        _OpenEdit(site, writes[site.layer], fitted[_read_site(site)], job.positions if site in blocks else Positions())
         for site in sites
         if len(writes[site.layer])
     ]
 
 
 def _linearised(
-    job: Job, places: Sequence[_Place], words: ClassWords, batch: Batch, blanks: Sequence[Blank]
+    job: Job, places: Sequence[_OpenEdit], words: ClassWords, batch: Batch, blanks: Sequence[Blank]
 ) -> list[Tensor]:
     """The texts' log-odds, and then for each place their slope [texts, width] with respect to its whitened read."""
     runner, shape = job.runner, batch.inputs["input_ids"].shape

@@ -1,5 +1,6 @@
 """What the model makes of redacted validation texts: which stand-in moves it least, and how much bias is left."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -80,6 +81,7 @@ class RedactedScores:
         words += LabelRecipe.stand_ins if self._job.labelled else ()
         stand_ins = [found for text in words if (found := StandIn.of(text, self._head.tokenizer))]
         if labelled := self._job.labelled:
+            stand_ins += self._commonest_terms(labelled.rows)
             losses = {
                 each: labelled.judged(self._scores(self._redacted(labelled.rows, [(finder, each)])))
                 for each in track(stand_ins, "Comparing stand-ins on your labels")
@@ -87,6 +89,13 @@ class RedactedScores:
             return min(losses, key=lambda each: (bool(losses[each][1]), losses[each][0]), default=None)
         finalists = ranked(stand_ins, self._cases[:: RedactionRecipe.first_round_every])[: RedactionRecipe.finalists]
         return next(iter(ranked(finalists, self._cases)), None)
+
+    def _commonest_terms(self, rows: Sequence[Tokens]) -> list[StandIn]:
+        """Of the traits' own. A moderator may need to read that some group is meant, which no neutral word says."""
+        counts = Counter(token for row in rows for token in row.ids)
+        terms = sorted({term for trait in self._job.attribute.traits.values() for term in trait.every_term()})
+        used = [each for term in terms if (each := StandIn.of(term, self._head.tokenizer)) and counts[each.spaced]]
+        return sorted(used, key=lambda each: -counts[each.spaced])[: LabelRecipe.own_terms]
 
     def _ordinary(self) -> list[Tokens]:
         rows = []
