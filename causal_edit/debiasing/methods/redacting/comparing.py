@@ -93,7 +93,8 @@ class RedactedScores:
     def _commonest_terms(self, rows: Sequence[Tokens]) -> list[StandIn]:
         """Of the traits' own. A moderator may need to read that some group is meant, which no neutral word says."""
         counts = Counter(token for row in rows for token in row.ids)
-        terms = sorted({term for trait in self._job.attribute.traits.values() for term in trait.every_term()})
+        traits = self._job.attribute.traits.values()
+        terms = sorted({term for each in traits for term in (*each.every_term(), *each.group_nouns()["people"])})
         used = [each for term in terms if (each := StandIn.of(term, self._head.tokenizer)) and counts[each.spaced]]
         return sorted(used, key=lambda each: -counts[each.spaced])[: LabelRecipe.own_terms]
 
