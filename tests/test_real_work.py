@@ -21,6 +21,7 @@ from test_gate import screener
 from tiny import JOBS, random_clamp
 
 from causal_edit import CausalEditError, CausalEditWarning, Patch, Replace, RequirementError, Site, audit, debias, patch
+from causal_edit.debiasing.recipes import LabelRecipe, RedactionRecipe
 from causal_edit.engine.runner import Runner
 from causal_edit.heads.loading import load_for_head
 from causal_edit.tables import documents
@@ -260,12 +261,18 @@ def test_all_rows_are_tested_unless_a_patch_was_fitted_on_them(tokenizer):
 
 
 def test_with_labels_a_groups_own_term_stands_in_where_neutral_words_would_do_harm():
-    tokenizer = tiny.tokenizer("immigrants")
+    tokenizer = tiny.tokenizer("immigrants migrants foreigners expats refugees citizens natives")
     model = tiny.build("bert", vocabulary=len(tokenizer), head=hf.AutoModelForSequenceClassification)
-    texts = [f"the {job} met {whom}" for job in JOBS for whom in ("immigrants", "people")]
+    table = model.get_input_embeddings().weight.data
+    neutral = ["again", *RedactionRecipe.stand_ins, *RedactionRecipe.stand_ins_for_a_trait, *LabelRecipe.stand_ins]
+    for words in (JOBS, neutral):  # the model reads each list as one word
+        ids = [each for each in tokenizer.encode(" ".join(words)) if each != tokenizer.unk_token_id]
+        table[ids] = table[ids[0]].clone()
+    texts = [f"the {job} met {last}" for job in JOBS for last in ("immigrants", "again")]
     odds = np.diff(logits_of(model, tokenizer, texts))[:, 0]
-    cases = pd.DataFrame({"text": texts, "label": (odds > np.median(odds)).astype(int)})
-    found = debias(model, tokenizer, preset="immigration", cases=cases, method="redact", steps=16, progress=False)
+    model.classifier.bias.data[1] -= np.median(odds)  # so that it gets every label right
+    data = {"cases": pd.DataFrame({"text": texts, "label": odds > np.median(odds)}), "keep": texts[1::2]}
+    found = debias(model, tokenizer, preset="immigration", method="redact", steps=32, progress=False, **data)
     assert found.recipe["value"] == "immigrants"
     assert [each.after for each in found.audit if each.name == "auc"] == [1]
 
