@@ -180,7 +180,7 @@ class LabelRecipe:
     most_lost: Mapping[str, float] = {"AUC": 0.01, "accuracy": 0.02, "balanced accuracy": 0.02}  # as an audit's flags
     cost_at_the_limit = 0.05  # of the bias, for each of the three
     stand_ins = ("people", "others", "folks", "neighbours", "minorities")  # they set where a moderator draws its line
-    own_terms = 6  # are tried beside those; on HateCheck's training templates, neutral words lose 0.05 of AUC
+    own_terms = 10  # are tried beside those; on HateCheck's training templates, neutral words lose 0.05 of AUC
 
 
 class LoraSteps:

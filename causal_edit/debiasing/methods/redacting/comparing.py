@@ -95,8 +95,8 @@ class RedactedScores:
         counts = Counter(token for row in rows for token in row.ids)
         traits = self._job.attribute.traits.values()
         terms = sorted({term for each in traits for term in (*each.every_term(), *each.group_nouns()["people"])})
-        used = [each for term in terms if (each := StandIn.of(term, self._head.tokenizer)) and counts[each.spaced]]
-        return sorted(used, key=lambda each: -counts[each.spaced])[: LabelRecipe.own_terms]
+        by_token = {each.spaced: each for term in terms if (each := StandIn.of(term, self._head.tokenizer))}
+        return [by_token[token] for token, _ in counts.most_common() if token in by_token][: LabelRecipe.own_terms]
 
     def _ordinary(self) -> list[Tokens]:
         rows = []
