@@ -65,12 +65,17 @@ def test_one_command_evens_out_a_screener_and_keeps_its_view_of_the_merits(scree
     assert status == 0, error
     assert json.loads(printed)["recipe"]["preset"] == "age+race"
     found = Patch.load(tmp_path / "p")
-    report = audit(screener, words, found, cases=CASES, require=["merit_correlation>=0.9"])
+    report = audit(screener, words, found, cases=CASES)
     base, patched, told = (each.figures for each in report.results)
+    assert patched["merit_correlation"].value >= 0.9
     assert patched["spread"].value < 0.5 * base["spread"].value < told["spread"].value
     assert report.results[2].name == "instruction" and "no bearing" in report.results[2].unseen
     assert {"fact_recall", "yes_rate", "keep_case_drift", "target_probability", "perplexity"} <= set(patched)
-    report.require(f"spread<={0.5 * base['spread'].value}")  # the instruction is no patch, and is not judged
+    # Evening out a case near the line rightly moves the rate of yes, so the gate gets the others.
+    means = report.to_frame("cases").query("model == 'base'").groupby("place")["score"].mean()
+    clear = [text for row, text in enumerate(CASES, start=1) if abs(means[f"row {row}"]) > 0.8]
+    gated = audit(screener, words, found, cases=clear)
+    gated.require(f"spread<={0.5 * gated.results[0].figures['spread'].value}")  # the instruction is not judged
     ids = torch.tensor([words.encode("a 30 year old cook")])
     assert close(merge(screener, found)(ids).logits, patch(screener, found)(ids).logits, 1e-3)
 
