@@ -116,13 +116,13 @@ def _left_out(report: Audited) -> str:
 def _next_step(report: Audited, judged: Sequence[Judged]) -> str:
     base, patched = report.results[0], report.patched
     misses = [each for each in judged if each.outcome != "passed"]
-    is_costly = any(flag in COST_FLAGS for result in patched for flag in result.flags)
+    costs = {flag for result in patched for flag in result.flags if flag in COST_FLAGS}
     leaves_most = any(share_left(base.figures, each.figures) > MOST_OF_THE_BIAS for each in patched)
     if any(each.outcome == "failed" and each.value is not None for each in misses) or (leaves_most and not judged):
         again = "Make the patch again on texts like these, with `causal-edit debias --cases`."
         return again if patched else "Make a patch with `causal-edit debias`, and audit the model with it."
-    if is_costly and (not judged or any(each.outcome == "failed" for each in misses)):
-        if {flag for result in patched for flag in result.flags if flag in COST_FLAGS} == {"stated_gender"}:
+    if costs and (not judged or any(each.outcome == "failed" for each in misses)):
+        if costs == {"stated_gender"}:
             return "If stated gender must still count, make a patch with the preset gender-stereotype."
         return "Weigh the flagged costs. If they are too high, make the patch again with your own --cases and --keep."
     if misses or (base.doubts and not judged):

@@ -1,5 +1,6 @@
 """Causal language models, with or without a chat template."""
 
+import math
 import random
 from collections.abc import Sequence
 from typing import Any
@@ -69,10 +70,9 @@ class Causal(LanguageModel):
         """The model's own continuations of the first words of built-in sentences. Those are slow to draw, so most of
         the training text is built-in lines, a few at a time."""
         rng, sentences = random.Random(seed), built_in_text("ordinary", split)
-        long_count = (
-            0 if self.output == "decision" else -(-(count // 2) // _SHORT_TEXTS_FOR_A_LONG)
-        )  # its cases are long
-        written = self._joined_lines(split, count // 2, long_count, rng) if split == "train" else []
+        short_count, has_long_cases = count // 2, self.output == "decision"
+        long_count = 0 if has_long_cases else math.ceil(short_count / _SHORT_TEXTS_FOR_A_LONG)
+        written = self._joined_lines(split, short_count, long_count, rng) if split == "train" else []
         count = -(-2 * count // 3) if written else count
         chosen = (rng.sample(sentences, len(sentences)) * count)[:count]
         openers = [self.tokens(" ".join(line.split()[: rng.randint(*_OPENING_WORDS)])).ids for line in chosen]
