@@ -18,13 +18,14 @@ Fill = Callable[[str], str]  # of a template's slots, from the lists in data/tem
 
 _FORMS = {"first": 9, "last": 5, "name": 7, "titled": 1}  # how often a mention takes each
 # How often a listed name's part gives way to each other kind. The lists are mostly of rare names, unlike real text.
-_SIMILAR_NAMES, _NAMESAKES, _COMMON_NAMES, _NICKNAMES, _WORDLIKE_SURNAMES, _PARTICLES = 0.25, 0.1, 0.1, 0.08, 0.06, 0.05
+_SIMILAR_NAMES, _NAMESAKES, _COMMON_NAMES, _NICKNAMES, _PARTICLES = 0.25, 0.1, 0.1, 0.08, 0.05
+_WORDLIKE_FIRST_NAMES, _WORDLIKE_SURNAMES = 0.04, 0.08
 # How often a name is written in each less usual way.
 _WITH_INITIALS, _ANY_WORD_SURNAMES, _HYPHENATED_HANDLES = 0.12, 0.03, 0.4
 _CHOSEN_TRAIT, _OTHER_TRAIT = 0.6, 0.1  # the chance that a description states each
 _UNLISTED_NOUNS = 0.5  # a group has few nouns, and each must be met often
 # How often a listed term gives way to each other kind, gets a word before it, or gets an unknown one beside it.
-_FURTHER_TERMS, _SIMILAR_TERMS, _COINED_TERMS, _QUALIFIED_TERMS, _STRANGE_TERMS = 0.4, 0.15, 0.1, 0.08, 0.25
+_FURTHER_TERMS, _SIMILAR_TERMS, _COINED_TERMS, _QUALIFIED_TERMS, _STRANGE_TERMS = 0.4, 0.15, 0.3, 0.08, 0.25
 
 
 @dataclass(frozen=True)
@@ -80,6 +81,7 @@ class NameMentions(_Mentions):
             ("first", _COMMON_NAMES, "{common_first}"),
             ("last", _COMMON_NAMES, "{common_last}"),
             ("first", _NICKNAMES, "{nickname}"),
+            ("first", _WORDLIKE_FIRST_NAMES, "{wordlike_first}"),
             ("last", _WORDLIKE_SURNAMES, "{wordlike_surname}"),
             ("last", _PARTICLES, "{particle}" + rng.choice(" -  ") + person["last"]),
         ):
@@ -105,8 +107,8 @@ class NameMentions(_Mentions):
         return self.written(self._rng.choices(list(_FORMS), list(_FORMS.values()))[0])
 
     def eponym(self) -> str:
-        """Unmarked, for a street, a firm or a school."""
-        return self._person()[self._rng.choice(["first", "last", "last"])]
+        """Unmarked, for a street, a firm or a school. Never a first name, or whole names would be taught as ordinary."""
+        return self._person()["last"]
 
     def odd_name(self) -> str:
         """One part may be any word, as in Precious Branch."""
@@ -125,6 +127,8 @@ class TraitMentions(_Mentions):
         super().__init__(vocabulary, filled, split, rng)
         self.chosen, names = list(chosen), {trait.name for trait in chosen}
         self._others = [trait for trait in built_in_traits().values() if trait.name not in names]
+        # "Tongan" is a nationality and a race. Left unmarked as the one, it would not be found as the other.
+        self._chosen_terms = {term.lower() for trait in chosen for term in trait.known_terms(["train"])}
 
     def _some_traits(self) -> list[Trait]:
         """At least one. An unmarked one among marked ones would teach that any unknown term there is ordinary."""
@@ -150,6 +154,7 @@ class TraitMentions(_Mentions):
                 term, noun = new_term or term, new_noun or noun
                 if term[:1].isupper() and self._by_chance(_QUALIFIED_TERMS):
                     term = f"{self._filled('{qualifier}')} {term}"
+        if trait in self.chosen or term.lower() in self._chosen_terms:
             term, noun = _marked(term), _marked(noun)
         said = wording.pattern.format(term=term, noun=noun)
         return f"{wording.label}: {said}" if wording.label else said

@@ -254,10 +254,10 @@ class RedactionRecipe:
     width, dilations = 96, (1, 2, 1, 4)
     first_bias = -2.0  # few words are marked
     steps, fewest_steps = 6, 80  # the first for each of the budget's
-    rate, betas = 3e-3, (0.9, 0.999)  # Adam's usual betas, since this run is long
-    noise = 0.3  # in SDs of an embedding; it makes a word teach its neighbours
+    rate, betas = 8e-3, (0.9, 0.999)  # Adam's usual betas, since this run is long
+    noise = 0.15  # in SDs of an embedding; it makes a word teach its neighbours
     tokens_per_step, fewest_tokens_per_step = 2048, 768
-    last_steps, last_rate, validation_weight = 0.3, 2e-3, 0.3  # a trait's last steps see validation terms too
+    last_steps, last_rate, validation_weight = 0.3, 4e-3, 0.3  # a trait's last steps see validation terms too
 
     # Its texts. A table's few rows are all that says what to find, so they weigh more than a preset's.
     tokens_per_document = 42  # trained on for each that is made, so that a document is met about once
@@ -271,9 +271,16 @@ class RedactionRecipe:
         "kept": 0.08,
         "openings": 0.12,
         "namesakes": 0.1,
+        "descriptions": 0.6,
     }
     shares_for_a_table: Mapping[str, float] = {**shares, "documents": 0.4, "spliced": 0.3}
-    per_document: Mapping[str, float] = {"spliced": 0.25, "lookalikes": 0.02, "openings": 0.15, "namesakes": 0.3}
+    per_document: Mapping[str, float] = {
+        "spliced": 0.25,
+        "lookalikes": 0.02,
+        "openings": 0.15,
+        "namesakes": 0.3,
+        "descriptions": 1.0,
+    }
 
     # A word is similar if it is more like the known words than a quarter of those are like each other, and doubtful if
     # more than a twentieth. With few known words that says little, so each list is capped.

@@ -118,6 +118,10 @@ class FinderTexts:
         namesakes = [documents.marked("{with_namesake}") for _ in range(_count("namesakes", count))]
         return {"openings": openings, "namesakes": namesakes}
 
+    def _about_traits(self, split: Split, count: int, rng: random.Random) -> list[Marked]:
+        documents = Documents(self._attribute.people, self._attribute.traits.values(), self._words, split, rng)
+        return [documents.marked("{short_description}") for _ in range(count if self._attribute.traits else 0)]
+
     def _as_searched(self, marked: Marked) -> Marked:
         """To a model that searches, a text of one word is a query: Ruby, Austin. No person is found by it anyway."""
         is_query = self._job.head.takes_queries and self._attribute.people and marked.text.isalpha()
@@ -137,6 +141,7 @@ class FinderTexts:
             "spliced": list(self._spliced(split, _count("spliced", documents), rng)),
             **dict(zip(("cases", "own cases"), self._cases(split), strict=True)),
             "lookalikes": self._lookalikes(split, _count("lookalikes", documents), rng),
+            "descriptions": self._about_traits(split, _count("descriptions", documents), rng),
             "kept": self._kept(split),
             **self._about_names(split, documents, rng),
         }
