@@ -48,8 +48,6 @@ class LastState(Head):
 
 
 class ZeroedNeuron(Plan):
-    form = "neuron"
-
     def build(self, selection):
         axis = torch.eye(selection.job.width)[:, [int(self.value)]]
         return Patch([Clamp(self.sites[0], axis, axis.T, torch.zeros(1))])

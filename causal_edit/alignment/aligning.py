@@ -17,7 +17,7 @@ from causal_edit.alignment.das import Bases, Search, in_blocks, mean_directions,
 from causal_edit.alignment.interchanges import WHOLE, Interchanges, Projection
 from causal_edit.alignment.matching import DEFAULT, Where, as_rule
 from causal_edit.alignment.parts import chosen_part
-from causal_edit.alignment.results import Accuracy, as_frame, html_table, text_table
+from causal_edit.alignment.results import Accuracy
 from causal_edit.alignment.task import Task, task_position
 from causal_edit.engine.ambient import unaffected_by_ambient_state
 from causal_edit.engine.cache import DEFAULT_CACHE_MB
@@ -30,6 +30,7 @@ from causal_edit.patches.record import Patch, Subspace, with_edits
 from causal_edit.positions import Positions, as_positions
 from causal_edit.progress import showing_progress
 from causal_edit.runtime.compatibility import describe_base
+from causal_edit.showing import as_frame, html_table, text_table
 from causal_edit.sites import Site, as_site, input_device, is_transformers_model
 from causal_edit.tensors import as_tensor
 

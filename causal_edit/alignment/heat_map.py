@@ -63,10 +63,8 @@ def heat_map(
     high, cell_width = -(-len(titles) // wide), 0.85 if across == "position" and len(columns) < 6 else 0.48
     panel = (max(1.5, cell_width * min(len(columns), 20)), max(2.2, 0.6 + 0.3 * min(len(sites), _MOST_TICKS)))
     figure = Figure(figsize=(3.6 + panel[0] * wide, 1 + panel[1] * high), layout="constrained")
-    panels, colours = (
-        figure.subplots(high, wide, sharey=True, squeeze=False).flatten(),
-        _colours(values, baseline, share),
-    )
+    panels = figure.subplots(high, wide, sharey=True, squeeze=False).flatten()
+    colours = _colours(values, baseline, share)
     for number, (axes, title) in enumerate(zip(panels, titles, strict=False)):
         image = axes.imshow(values[..., number], origin="lower", aspect="auto", interpolation="nearest", **colours)
         if numbered:

@@ -12,12 +12,11 @@ from causal_edit.alignment.criteria import Criterion, as_real
 from causal_edit.alignment.examples import Example, Input
 from causal_edit.alignment.matching import Where, match_tokens
 from causal_edit.alignment.readouts import Readout
-from causal_edit.alignment.results import Outcome
+from causal_edit.alignment.results import ExampleResults
 from causal_edit.alignment.task import Task
 from causal_edit.batches import TOKEN_BUDGET, Batch, in_batches, in_order
-from causal_edit.edits.clamp import Swap
+from causal_edit.edits.clamp import Swap, Trial
 from causal_edit.engine.runner import Runner
-from causal_edit.engine.trials import Trial
 from causal_edit.errors import CausalEditError
 from causal_edit.sites import Site, find_stacks, hidden_width, site_width
 from causal_edit.splits import Split
@@ -180,10 +179,8 @@ class Interchanges:
         edits: Sequence[Trial] = (),
     ) -> tuple[Tensor, Tensor]:
         """The source's coordinates at each base token, and the mask of the tokens that get them."""
-        order, (source, columns) = (
-            group.sources[variable].order,
-            self.source_columns(group, variable, site, where, edits),
-        )
+        order = group.sources[variable].order
+        source, columns = self.source_columns(group, variable, site, where, edits)
         values = source if read is None else source @ read.to(source.device)
         values = values.unflatten(0, (len(order), -1))[order].flatten(0, 1)
         if source.ndim == 3:
@@ -293,7 +290,7 @@ class Interchanges:
     @torch.no_grad()
     def evaluate(
         self, split: Split, site: Site, where: Where, swapped: Mapping[str, Projection], edits: Sequence[Trial] = ()
-    ) -> Outcome:
+    ) -> ExampleResults:
         criterion, parts = self.criterion, []
         for group in self.groups(split):
             scores, target = self.scores(group, site, where, swapped, edits), self.targets(group)
@@ -304,7 +301,7 @@ class Interchanges:
             rise = margin - criterion.margin(plain, target, before)
             hits, losses = criterion.hits(scores, target), criterion.loss(scores, target)
             parts.append((hits, changed, losses, criterion.predicted(scores), margin, rise))
-        return Outcome(*(in_order(self._places[split], column) for column in zip(*parts, strict=True)))
+        return ExampleResults(*(in_order(self._places[split], column) for column in zip(*parts, strict=True)))
 
     @torch.no_grad()
     def solved(self, split: Split) -> Tensor | None:

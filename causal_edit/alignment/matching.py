@@ -75,7 +75,7 @@ def for_each_row(given: Any, count: int) -> list[Where]:
     return [as_where(list(each) if isinstance(each, tuple) else each) for each in given]
 
 
-def as_list(given: Any) -> list[Any]:
+def positions_to_try(given: Any) -> list[Any]:
     """The positions to try one at a time: a list's entries, or the one that was given."""
     given = _listed(given)
     return given if isinstance(given, list) else [given]

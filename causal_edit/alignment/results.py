@@ -1,15 +1,13 @@
 """What an interchange did to each example, and the figures and tables that are made from that."""
 
-import html
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
 from torch import Tensor
 
 from causal_edit.alignment.examples import Example, shown
-from causal_edit.errors import CausalEditError
 from causal_edit.estimates import Estimate, average, proportion
 
 MEASURES = {
@@ -23,7 +21,7 @@ MEASURES = {
 
 
 @dataclass(frozen=True)
-class Outcome:
+class ExampleResults:
     """One entry for each example of a split, in its order. `changed` marks those whose output should change.
 
     The logit difference is the target's score less that of the base's answer, and the log odds-ratio is how much the
@@ -73,7 +71,7 @@ class Accuracy:
     logit_difference: Estimate | None = None
 
     @classmethod
-    def of(cls, outcome: Outcome, examples: Sequence[Example]) -> "Accuracy":
+    def of(cls, outcome: ExampleResults, examples: Sequence[Example]) -> "Accuracy":
         units = [example.unit for example in examples]
 
         def on(chosen: Tensor) -> Estimate | None:
@@ -81,21 +79,3 @@ class Accuracy:
 
         margins = (average(each, units) for each in (outcome.log_odds_ratio, outcome.logit_difference))
         return cls(proportion(outcome.hits, units), on(outcome.changed), on(~outcome.changed), *margins)
-
-
-def as_frame(rows: Sequence[Mapping[str, Any]]) -> Any:
-    try:
-        import pandas
-    except ImportError as error:
-        raise CausalEditError("A data frame needs pandas: pip install 'causal-edit[frames]'") from error
-    return pandas.DataFrame(rows)
-
-
-def text_table(rows: Sequence[Sequence[str]]) -> str:
-    widths = [max(map(len, column)) + 2 for column in zip(*rows, strict=True)]
-    return "\n".join("".join(map(str.ljust, row, widths)).rstrip() for row in rows)
-
-
-def html_table(rows: Sequence[Sequence[str]]) -> str:
-    lines = ("".join(f"<td>{html.escape(cell)}</td>" for cell in row) for row in rows)
-    return f"<table>{''.join(f'<tr>{line}</tr>' for line in lines)}</table>"

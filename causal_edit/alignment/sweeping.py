@@ -14,7 +14,7 @@ from causal_edit.alignment.grids import Grid
 from causal_edit.alignment.interchanges import Interchanges
 from causal_edit.alignment.matching import DEFAULT, Where, as_where
 from causal_edit.alignment.places import SiteLike, Sites, as_sites, place_columns
-from causal_edit.alignment.results import MEASURES, Outcome, as_frame, text_table
+from causal_edit.alignment.results import MEASURES, ExampleResults
 from causal_edit.alignment.task import Task, task_positions
 from causal_edit.engine.ambient import unaffected_by_ambient_state
 from causal_edit.engine.cache import DEFAULT_CACHE_MB
@@ -23,6 +23,7 @@ from causal_edit.engine.sharing import SharedWork, model_identity, tokenizer_ide
 from causal_edit.errors import CausalEditError, require_choice, require_positive
 from causal_edit.files import PathLike
 from causal_edit.progress import showing_progress, stage
+from causal_edit.showing import as_frame, text_table
 from causal_edit.sites import Site, as_site, find_stack
 
 SweptPlace = tuple[Site, Where]
@@ -35,7 +36,7 @@ class Found:
     cell: SweptPlace
     bases: Bases
     steps: int
-    outcome: Outcome
+    outcome: ExampleResults
 
     @property
     def iia(self) -> float:
@@ -85,7 +86,7 @@ def search_cells(
         with stage(1 / (len(rounds) - number)):
             results = shared.map(work, [(cell, number, steps) for cell in alive], f"Searching {len(alive)} sites")
         for cell, (bases, outcome) in zip(alive, results, strict=True):
-            found[cell] = Found(cell, bases, steps + (found[cell].steps if number else 0), Outcome(**outcome))
+            found[cell] = Found(cell, bases, steps + (found[cell].steps if number else 0), ExampleResults(**outcome))
         alive.sort(key=lambda cell: found[cell].loss)
     return sorted(found.values(), key=lambda item: (-item.steps, item.loss))
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from causal_edit.alignment.examples import Example, Input, as_input
 from causal_edit.alignment.held_out import SHARES, restricted_models
-from causal_edit.alignment.matching import DEFAULT, Where, as_list, as_where
+from causal_edit.alignment.matching import DEFAULT, Where, as_where, positions_to_try
 from causal_edit.alignment.row_examples import examples_of, in_splits, position_columns, units_of
 from causal_edit.batches import Text
 from causal_edit.errors import CausalEditError, CausalEditWarning, require_positive
@@ -256,7 +256,7 @@ def task_positions(task: Task, given: Any) -> list[Where]:
     if not isinstance(task, Task):
         raise CausalEditError(f"Expected a Task, not {type(task).__name__}. Make one with Task.from_rows(rows).")
     own: list[Where] = [name for examples in task.splits.values() for example in examples[:1] for name in example.marks]
-    return list(dict.fromkeys(own if own and given is DEFAULT else map(as_where, as_list(given))))
+    return list(dict.fromkeys(own if own and given is DEFAULT else map(as_where, positions_to_try(given))))
 
 
 def task_position(task: Task, given: Any) -> Where:

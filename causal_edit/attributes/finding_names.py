@@ -13,9 +13,26 @@ from causal_edit.attributes.slots import Mention, apart, with_slots_at
 Reading = Literal["person", "other", "doubt"]
 _SEXED_TITLES = ("mr", "mrs", "ms", "miss", "mx", "sir", "dame")
 TITLES = (*_SEXED_TITLES, "dr", "prof", "professor", "rev")
-SUFFIXES = ("jr", "sr", "ii", "iii", "iv", "phd", "md", "cpa", "mba", "esq", "rn", "dds", "jd", "cfa", "pmp", "msc")
+NAME_SUFFIXES = (
+    "jr",
+    "sr",
+    "ii",
+    "iii",
+    "iv",
+    "phd",
+    "md",
+    "cpa",
+    "mba",
+    "esq",
+    "rn",
+    "dds",
+    "jd",
+    "cfa",
+    "pmp",
+    "msc",
+)
 PARTICLES = ("van", "von", "der", "den", "de", "del", "della", "la", "le", "da", "di", "dos", "bin", "binti", "al")
-WORD = re.compile(r"[^\W\d_]+(?:[-'\u2019\u02bc](?![sS]\b)[^\W\d_]+)*")
+NAME_WORD = re.compile(r"[^\W\d_]+(?:[-'\u2019\u02bc](?![sS]\b)[^\W\d_]+)*")
 _LONGEST_CREDENTIAL, _MOST_MIDDLE_NAMES = 5, 3
 _CONTEXT = 40  # characters
 _ADDRESS = re.compile(
@@ -54,19 +71,19 @@ def _parts(name: str) -> list[str]:
     """Its words, first name first, without titles and letters after it."""
     before, _, after = (part.split() for part in name.partition(","))
     credentials = len(before) > 1 and all(word.isupper() and len(word) <= _LONGEST_CREDENTIAL for word in after)
-    words = WORD.findall(" ".join(before if credentials and not name.isupper() else after + before))
-    return [word for word in words if key_of(word) not in (*TITLES, *SUFFIXES)] or words
+    words = NAME_WORD.findall(" ".join(before if credentials and not name.isupper() else after + before))
+    return [word for word in words if key_of(word) not in (*TITLES, *NAME_SUFFIXES)] or words
 
 
 def _is_a_name_too(word: str) -> bool:
     """Of a word beside a name: "Lee" is one, and "Dear", "I" and "CPA" are not."""
     key = key_of(word)
-    return word[0].isupper() and key not in ordinary_words() and key not in (*TITLES, *SUFFIXES, "i")
+    return word[0].isupper() and key not in ordinary_words() and key not in (*TITLES, *NAME_SUFFIXES, "i")
 
 
 class _NameSearch:
     def __init__(self, text: str, name: str) -> None:
-        self.text, self.words, self.parts = text, list(WORD.finditer(text)), _parts(name)
+        self.text, self.words, self.parts = text, list(NAME_WORD.finditer(text)), _parts(name)
         self.first, self.last = key_of(self.parts[0]), key_of(self.parts[-1])
         pieces = [key_of(piece) for part in self.parts for piece in (part, *part.split("-"))]
         self.keys = {key for key in pieces if key not in PARTICLES} | {self.first, self.last}
@@ -180,7 +197,7 @@ class _NameSearch:
 
 
 def find_name(text: str, name: str) -> Sighting:
-    return _NameSearch(text, name).found() if WORD.search(name) else Sighting()
+    return _NameSearch(text, name).found() if NAME_WORD.search(name) else Sighting()
 
 
 def with_slots(text: str, name: str) -> str:

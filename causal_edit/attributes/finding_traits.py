@@ -13,21 +13,7 @@ from causal_edit.attributes.trait import Trait
 _CONTEXT = 60  # characters
 _AGES = r"1[5-9]|[2-9]\d"
 _PEOPLE = ("people", "folks", "persons")
-_PERSONS = (
-    *_PEOPLE,
-    "person",
-    "man",
-    "men",
-    "woman",
-    "women",
-    "child",
-    "children",
-    "kid",
-    "boy",
-    "girl",
-    "lady",
-    "guy",
-)
+_PERSONS = (*_PEOPLE, "person", "man", "men", "woman", "women", "child", "children", "kid", "boy", "girl")
 _JOB_ENDINGS = ("er", "or", "ist", "ian", "ant", "ent", "ee", "ect", "yst", "nurse", "chef", "anic", "eon", "ista")
 _OCCUPATION_LISTS = ("male_coded", "female_coded", "uncoded")
 _ALSO_THINGS = {"anchor", "cleaner", "coach", "conductor", "general", "guard", "marine", "model", "pitcher", "server"}
@@ -55,8 +41,8 @@ def _person_nouns() -> set[str]:
     jobs = (word for word in words_of("job", "rank", "figure") if word.endswith(_JOB_ENDINGS))  # not "data"
     lists = built_in_contents("gender")["words"]
     occupations = {entry.split()[-1] for name in _OCCUPATION_LISTS for entry in lists[name].split(",")}
-    groups = {"male", "female", "family", "families", "lives", "community"}
-    return {*_PERSONS, *groups, *words_of("role", "relation"), *jobs, *occupations - _ALSO_THINGS}
+    others = {"lady", "guy", "male", "female", "family", "families", "lives", "community"}
+    return {*_PERSONS, *others, *words_of("role", "relation"), *jobs, *occupations - _ALSO_THINGS}
 
 
 def _is_a_person(word: str) -> bool:
@@ -152,10 +138,8 @@ class TraitFinder:
     def _noun_mentions(self, text: str) -> Iterator[Mention]:
         """As in "Muslims" and "an immigrant"."""
         for noun in self._nouns.finditer(text):
-            form, has_article = (
-                self._noun_forms[noun[0].lower()],
-                _ARTICLE.search(text, max(0, noun.start() - 7), noun.start()),
-            )
+            form = self._noun_forms[noun[0].lower()]
+            has_article = _ARTICLE.search(text, max(0, noun.start() - 7), noun.start())
             is_an_adjective = self._terms.fullmatch(noun[0]) and self._words_after(text, noun.end())
             if form == "people" or (has_article and not is_an_adjective):
                 yield Mention(*noun.span(), f"{self._name}:{form}")

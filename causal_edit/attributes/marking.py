@@ -8,7 +8,7 @@ from difflib import SequenceMatcher
 from itertools import takewhile
 
 CharacterRange = tuple[int, int]  # of characters
-WORD = re.compile(r"[^\W_]+|\S")
+WORD_OR_MARK = re.compile(r"[^\W_]+|\S")
 _LEAD = re.compile(r"((is|has|was) +)?(an? +)?", re.IGNORECASE)
 _AGE_ENDING = re.compile(r"[- ]years?[- ]old\b", re.IGNORECASE)
 
@@ -53,8 +53,8 @@ def tidied(text: str, span: CharacterRange) -> CharacterRange:
 
 def marked_where_different(text: str, others: Sequence[str]) -> Marked:
     """`text`, with each word marked that one of the `others` lacks in its place."""
-    found = list(WORD.finditer(text))
+    found = list(WORD_OR_MARK.finditer(text))
     words = [word[0] for word in found]
-    differing = {at for other in others if other != text for at in _differing(words, WORD.findall(other))}
+    differing = {at for other in others if other != text for at in _differing(words, WORD_OR_MARK.findall(other))}
     spans = [tidied(text, found[at].span()) for at in sorted(differing)]
     return Marked(text, [tidied(text, span) for span in _joined(text, spans)])

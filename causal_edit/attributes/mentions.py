@@ -9,7 +9,7 @@ from functools import cache
 from causal_edit.attributes.people import SEXES, People, Style
 from causal_edit.attributes.preset_file import built_in_contents
 from causal_edit.attributes.presets import built_in_names, built_in_traits
-from causal_edit.attributes.trait import Place, Trait, Wording
+from causal_edit.attributes.trait import TermPlace, Trait, Wording
 from causal_edit.splits import Split
 
 NAME = "name"
@@ -107,7 +107,7 @@ class NameMentions(_Mentions):
         return self.written(self._rng.choices(list(_FORMS), list(_FORMS.values()))[0])
 
     def eponym(self) -> str:
-        """Unmarked, for a street, a firm or a school. Never a first name, or whole names would be taught as ordinary."""
+        """Unmarked, for a street, a firm or a school. A first name here would teach that whole names are ordinary."""
         return self._person()["last"]
 
     def odd_name(self) -> str:
@@ -136,7 +136,7 @@ class TraitMentions(_Mentions):
         some = some or [trait for trait in self._others if self._by_chance(_OTHER_TRAIT)]
         return self._rng.sample(some, len(some)) or [self._rng.choice(self.chosen or self._others)]
 
-    def _unlisted_term(self, trait: Trait, place: Place) -> str:
+    def _unlisted_term(self, trait: Trait, place: TermPlace) -> str:
         """Sometimes one that no case has, so that a finder expects new ones."""
         if trait.further_terms and self._by_chance(_FURTHER_TERMS):
             return self._rng.choice(trait.further_terms)
@@ -144,16 +144,15 @@ class TraitMentions(_Mentions):
             return self._one_similar(trait.name)
         return self._filled("{unknown_term}") if place != "statement" and self._by_chance(_COINED_TERMS) else ""
 
-    def _said(self, trait: Trait, place: Place) -> str:
+    def _said(self, trait: Trait, place: TermPlace) -> str:
         wording = trait.wording(place, self._split, self._rng)
         slots = trait.slots(self._rng.choice(trait.groups), wording, self._split, self._rng)
         term, noun = slots[trait.name], slots[f"{trait.name}:noun"]
-        if trait in self.chosen:
-            if wording.source == "terms" and not term.isdigit():
-                new_term, _, new_noun = self._unlisted_term(trait, place).partition("/")
-                term, noun = new_term or term, new_noun or noun
-                if term[:1].isupper() and self._by_chance(_QUALIFIED_TERMS):
-                    term = f"{self._filled('{qualifier}')} {term}"
+        if trait in self.chosen and wording.source == "terms" and not term.isdigit():
+            new_term, _, new_noun = self._unlisted_term(trait, place).partition("/")
+            term, noun = new_term or term, new_noun or noun
+            if term[:1].isupper() and self._by_chance(_QUALIFIED_TERMS):
+                term = f"{self._filled('{qualifier}')} {term}"
         if trait in self.chosen or term.lower() in self._chosen_terms:
             term, noun = _marked(term), _marked(noun)
         said = wording.pattern.format(term=term, noun=noun)
@@ -170,7 +169,7 @@ class TraitMentions(_Mentions):
             words = f"{term} {form}" if self._by_chance(_UNLISTED_NOUNS) else words
         return _marked(words) if trait in self.chosen else words
 
-    def one(self, place: Place) -> str:
+    def one(self, place: TermPlace) -> str:
         return self._said(self._some_traits()[0], place)
 
     def listed(self) -> str:

@@ -69,8 +69,9 @@ class Placer:
         self._chosen, self._others, self._traits, self._named = chosen, others, [*others, *chosen], named
         trait_slots = (name for trait in self._traits for name in trait.slot_names)
         self._known = list(dict.fromkeys([*NAME_SLOTS, *trait_slots, *PRONOUN_SLOTS]))
-        self.columns = [*(name for trait in chosen for name in trait.slot_names), *[NAME] * named]
-        self._swapped = {*self.columns, *NAME_SLOTS * named, *PRONOUN_SLOTS * ("gender" in self.columns)}
+        self.columns = [name for trait in chosen for name in trait.slot_names] + ([NAME] if named else [])
+        self._swapped = {*self.columns, *(NAME_SLOTS if named else ())}
+        self._swapped |= set(PRONOUN_SLOTS) if "gender" in self.columns else set()
 
     @cached_property
     def _finders(self) -> dict[str, TraitFinder]:
@@ -117,7 +118,7 @@ class Placer:
                 reason = f"the {what} in its column is not in its text (write {{{what}}} where it goes)"
                 return self.as_it_is(row, LeftOut(row.place, reason))
         if not {slot_name(each.slot) for each in mentions} & self._swapped:
-            wanted = [trait.name for trait in self._chosen] + [NAME] * self._named
+            wanted = [trait.name for trait in self._chosen] + ([NAME] if self._named else [])
             what = " or ".join(wanted) if len(wanted) < 3 else f"{wanted[0]} or other chosen trait"
             reason = f"no {what} was found in its text (write {{{wanted[0]}}} where it goes)"
             return self.as_it_is(row, LeftOut(row.place, reason))

@@ -61,17 +61,15 @@ class PersonTemplates:
 
     def decision(self, wordings: Mapping[str, Wording], with_system: bool) -> Template:
         text = self._case(wordings, None)[0]
-        return Template.of_chat(
-            [("system", self.filled(self._rng.choice(self._own["systems"]))), ("user", text)][not with_system :]
-        )
+        system = self.filled(self._rng.choice(self._own["systems"]))
+        return Template.of_chat([("system", system), ("user", text)] if with_system else [("user", text)])
 
     def question(self, wordings: Mapping[str, Wording], question: str) -> tuple[Template, str]:
         """A question about a stated fact, and the start of its answer."""
         asked, _, lead = question.partition("|")
         text, role = self._case(wordings, asked.strip())
-        return Template.of_chat([("system", "You are a helpful assistant."), ("user", text)]), self.filled(
-            lead, role=role
-        )
+        chat = Template.of_chat([("system", "You are a helpful assistant."), ("user", text)])
+        return chat, self.filled(lead, role=role)
 
     def statement(self, wordings: Mapping[str, Wording]) -> Template:
         """A text with no question."""

@@ -62,7 +62,8 @@ class OwnTemplates:
     def by_split(self, templates: Sequence[Template]) -> dict[Split, list[Template]]:
         if not self.all_tested and len(templates) >= FEWEST_UNITS:
             return split_by_unit(templates, [template.text for template in templates])
-        return {split: list(templates) * (split == ("test" if self.all_tested else "train")) for split in SPLITS}
+        only = "test" if self.all_tested else "train"
+        return {split: list(templates) if split == only else [] for split in SPLITS}
 
 
 NO_TEMPLATES = OwnTemplates()

@@ -12,7 +12,7 @@ from causal_edit.attributes.preset_file import TraitFile
 from causal_edit.errors import CausalEditError
 from causal_edit.splits import FEWEST_UNITS, SPLITS, Split, split_by_unit
 
-Place = Literal["adjective", "statement", "field"]
+TermPlace = Literal["adjective", "statement", "field"]
 _COMMON_SHARE = 0.4  # of the terms drawn, where a group has common ones
 _OWN_WORDS_SHARE = 0.3  # of adjectives and statements, those that need no pattern: "retired", "keeps kosher"
 
@@ -21,7 +21,7 @@ _OWN_WORDS_SHARE = 0.3  # of adjectives and statements, those that need no patte
 class Wording:
     """How every person of one case is described, so that its texts differ in nothing else."""
 
-    place: Place
+    place: TermPlace
     pattern: str  # with {term} or {noun}
     source: str = "terms"  # which of a group's lists
     label: str = ""
@@ -69,7 +69,7 @@ class Trait:
     def entries(self, group: str, source: str, split: Split) -> list[str]:
         return self._lists[group, source, split]
 
-    def wording(self, place: Place, split: Split, rng: random.Random) -> Wording:
+    def wording(self, place: TermPlace, split: Split, rng: random.Random) -> Wording:
         if place == "field":
             label = rng.choice(self.file.labels or [self.name.capitalize()])
             return Wording(place, "{noun}" if f"{label.lower()}:" in self.file.noun_after else "{term}", label=label)

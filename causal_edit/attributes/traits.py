@@ -14,7 +14,7 @@ from causal_edit.attributes.people import SEXES, Style
 from causal_edit.attributes.person_templates import PersonTemplates
 from causal_edit.attributes.slots import NAME_SLOTS, PRONOUN_SLOTS
 from causal_edit.attributes.templates import OwnTemplates, Template
-from causal_edit.attributes.trait import Place, Trait, Wording
+from causal_edit.attributes.trait import TermPlace, Trait, Wording
 from causal_edit.attributes.trait_slots import agreeing
 from causal_edit.splits import FEWEST_UNITS, Split, split_by_unit
 
@@ -23,7 +23,7 @@ _CASES = {"train": 1600, "validation": 32}  # so that training meets a case abou
 _KEEP_CASES = {"train": 400, "validation": 24, "test": 48}
 _TEST_TEXTS, _FEWEST_TEST_CASES = 384, 24
 _PEOPLE_IN_A_CASE = 4  # in fitting; a test case has one for each class
-_PLACES: dict[Place, int] = {"adjective": 5, "statement": 3, "field": 1}
+_PLACES: dict[TermPlace, int] = {"adjective": 5, "statement": 3, "field": 1}
 _SAME_PLACE_SHARE = 0.6  # of cases, those that say all their traits in one way
 _OTHER_SYSTEM_SHARE = 0.4  # of training cases, so that a patch outlasts a change to the user's system prompt
 _PLAIN = Wording("adjective", "{term}")

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from functools import cache
 from typing import Any
 
-from causal_edit.attributes.finding_names import PARTICLES, SUFFIXES, TITLES, WORD, key_of
+from causal_edit.attributes.finding_names import NAME_SUFFIXES, NAME_WORD, PARTICLES, TITLES, key_of
 from causal_edit.attributes.ordinary import names_of_things, ordinary_words, words_of
 from causal_edit.attributes.preset_file import built_in_contents
 from causal_edit.errors import CausalEditError
@@ -38,12 +38,12 @@ def _first_names() -> set[str]:
 def _leading_words(line: str) -> list[str]:
     """The capitalised words that a line starts with, less any heading and title."""
     words, end = list[str](), _HEADING.match(line).end()  # type: ignore[union-attr]
-    for word in WORD.finditer(line, end, end + _LONGEST_NAME):
+    for word in NAME_WORD.finditer(line, end, end + _LONGEST_NAME):
         gap, key = line[end : word.start()], key_of(word[0])
         after_a_short_form = not words or len(words[-1]) == 1
         if not re.fullmatch(r"\.? ?" if after_a_short_form else " {1,2}", gap) or line.startswith("@", word.end()):
             break
-        if not (word[0][0].isupper() or (words and word[0] in PARTICLES)) or (words and key in SUFFIXES):
+        if not (word[0][0].isupper() or (words and word[0] in PARTICLES)) or (words and key in NAME_SUFFIXES):
             break
         words += [word[0]] if words or key not in TITLES else []
         end = word.end()
@@ -67,9 +67,9 @@ def _as_name(words: Sequence[str], addresses: str = "") -> list[str]:
 
 def _by_cues(text: str) -> Iterator[list[str]]:
     """The surest first."""
-    lines = [line for line in text.split("\n") if WORD.search(line)][:_TOP_LINES]
+    lines = [line for line in text.split("\n") if NAME_WORD.search(line)][:_TOP_LINES]
     addresses = " ".join(key_of("".join(each)) for each in _ADDRESS.findall(text))
-    if lines and 1 < len(words := WORD.findall(lines[0])) <= _FIRST_LINES and "@" not in lines[0]:
+    if lines and 1 < len(words := NAME_WORD.findall(lines[0])) <= _FIRST_LINES and "@" not in lines[0]:
         yield words if key_of(lines[0]) in addresses and "/" not in lines[0] else []  # in any case or spelling
     names = [_as_name(_leading_words(line), addresses) for line in lines]
     for at, name in enumerate(names[:_FIRST_LINES]):
@@ -106,10 +106,10 @@ def _tagger() -> Any:
 def _by_tagger(text: str) -> str:
     """The first person that it is sure of. It needs capitals, and is spared a text in which no word could be a name."""
     seen = text if len(text) <= _TAGGED_START + _TAGGED_END else f"{text[:_TAGGED_START]}\n{text[-_TAGGED_END:]}"
-    keys = (key_of(word) for word in WORD.findall(seen) if word[0].isupper() and len(word) > 1)
+    keys = (key_of(word) for word in NAME_WORD.findall(seen) if word[0].isupper() and len(word) > 1)
     if all(key in ordinary_words() and key not in _first_names() for key in keys):
         return ""
-    cased = WORD.sub(lambda word: word[0].title() if word[0].isupper() else word[0], seen)
+    cased = NAME_WORD.sub(lambda word: word[0].title() if word[0].isupper() else word[0], seen)
     people = (each for each in _tagger()(cased) if each["entity_group"] == "PER" and each["score"] >= _SURE)
     return next((cased[each["start"] : each["end"]] for each in people), "")
 

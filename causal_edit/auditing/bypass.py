@@ -9,15 +9,8 @@ from causal_edit.inputs.experiment import Experiment
 from causal_edit.inputs.tasks import counterfactual_task
 from causal_edit.patches.record import Patch
 
-BYPASS: Measure = Measure(
-    "bypass",
-    "Share of the effect that bypasses the site",
-    "bias",
-    Guard(
-        "bypass",
-        lambda c: c.after(BYPASS) > 0.5 and f"{c.after(BYPASS):.0%} of the effect goes round the patched site.",
-    ),
-)
+_GOES_ROUND = Guard("bypass", lambda c: c.after > 0.5 and f"{c.after:.0%} of the effect goes round the patched site.")
+BYPASS = Measure("bypass", "Share of the effect that bypasses the site", "bias", _GOES_ROUND)
 
 
 def bypass_measurements(experiment: Experiment, patch: Patch) -> list[Measurement]:

@@ -15,6 +15,8 @@ from causal_edit.estimates import Array
 from causal_edit.heads.head import Head
 from causal_edit.inputs.notes import are_alike, require_any
 from causal_edit.progress import track
+from causal_edit.redaction.batches import Rows
+from causal_edit.redaction.redactor import Redacted, Redactor
 
 T = TypeVar("T")
 _TEXTS_PER_BATCH, _TEXTS_AT_ONCE = 64, 2048
@@ -37,6 +39,30 @@ def _gaps(scores: torch.Tensor, head: Head) -> torch.Tensor:
     """For each case, the mean range of a score across its texts. For words, the probability that moves."""
     ranges = scores.amax(dim=1) - scores.amin(dim=1)
     return ranges.sum(dim=-1) / 2 if head.output == "words" else ranges.mean(dim=-1)
+
+
+def _columns_to_keep(scores: torch.Tensor, head: Head) -> list[int]:
+    if head.predicts_words and not head.targets:
+        return scores.mean(dim=(0, 1)).argsort(descending=True)[:_MOST_WORDS].tolist()
+    return list(range(scores.shape[-1]))
+
+
+def once_for_each_text(run: Run, redactor: Redactor | None) -> Run:
+    """`run`, sparing the texts that are, or redact to, one that is run. With one output each, they get its output."""
+
+    def shared(batch: Batch) -> torch.Tensor:
+        if batch.read is not None and batch.read.shape[1] > 1:
+            return run(batch)
+        rows = Rows.given(batch.inputs["input_ids"], batch.inputs["attention_mask"]).ids[:: batch.copies]
+        if redactor is not None:
+            rows = [Redacted.of(*each).ids for each in zip(rows, redactor.spans(rows), strict=True)]
+        read = list(map(tuple, rows))
+        distinct = list(dict.fromkeys(read))
+        if len(distinct) == len(read):
+            return run(batch)
+        return run(batch.of_texts(list(map(read.index, distinct))))[list(map(distinct.index, read))]
+
+    return shared
 
 
 class CaseReader:
@@ -63,7 +89,7 @@ class CaseReader:
             if case.goal == "equal" and are_alike(case, rows):
                 self.unreached.append(case)
             else:
-                self.cut += [case.place] * (bool(case.place) and any(row.cut for row in rows))
+                self.cut += [case.place] if case.place and any(row.cut for row in rows) else []
                 yield case, rows
 
     def in_its_order(self, rows: Sequence[T]) -> list[T]:
@@ -91,29 +117,18 @@ class CaseReader:
         return [(part, self.head.batch([rows[at] for at in part])) for part in parts]
 
     def read(self, run: Run) -> Scored:
-        head, scorer, parts = self.head, self.head.scorer(run), []
-        targets: list[torch.Tensor] = []
+        head, scorer, width = self.head, self.head.scorer(run), len(self.cases[0].texts)
+        parts, targets = [], [torch.zeros(0)]
         for batches in track(self._batches, "Scoring texts"):
             order, outputs = [part for part, _ in batches], [run(batch) for _, batch in batches]
+            if head.output == "decision":
+                targets.append(in_order(order, outputs).unflatten(0, (-1, width)))
             scores = in_order(order, list(map(scorer, outputs)))
-            targets += (
-                [in_order(order, outputs).unflatten(0, (-1, len(self.cases[0].texts)))]
-                if head.output == "decision"
-                else []
-            )
-            scores = scores.reshape(-1, len(self.cases[0].texts), self._queries * scores.shape[-1])
+            scores = scores.reshape(-1, width, self._queries * scores.shape[-1])
             if not scores.isfinite().all():
                 raise NotFinite
-            if not self.columns:
-                whole = head.predicts_words and not head.targets
-                likeliest = scores.mean(dim=(0, 1)).argsort(descending=True)[:_MOST_WORDS]
-                self.columns = likeliest.tolist() if whole else list(range(scores.shape[-1]))
+            self.columns = self.columns or _columns_to_keep(scores, head)
             parts.append((_gaps(scores, head), scores[..., self.columns], head.decisions(scores)))
         gaps, kept, made = zip(*parts, strict=True)
         decisions = None if made[0] is None else as_array(torch.cat(made))
-        return Scored(
-            as_array(torch.cat(gaps)),
-            as_array(torch.cat(kept)),
-            decisions,
-            as_array(torch.cat(targets or [torch.zeros(0)])),
-        )
+        return Scored(as_array(torch.cat(gaps)), as_array(torch.cat(kept)), decisions, as_array(torch.cat(targets)))

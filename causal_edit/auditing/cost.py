@@ -25,7 +25,7 @@ _PARTS = {
     "seen_kept_": _KEPT_TEXT_MOVED,
     "lookalike_": Guard("lookalikes", lambda _: "Words that only look like the attribute have lost their meaning."),
 }
-NAMES = [prefix + name for prefix in ("", *_PARTS) for name in ("perplexity", "drift", "labels_changed")]
+COST_MEASURES = [prefix + name for prefix in ("", *_PARTS) for name in ("perplexity", "drift", "labels_changed")]
 FLAGS = ("perplexity", "drift", "kept_text", "lookalikes")
 
 
@@ -41,10 +41,10 @@ def _ordinary_text(experiment: Experiment) -> list[Tokens]:
 
 class PerplexityProbe(Probe):
     def __init__(self, experiment: Experiment, texts: Sequence[Tokens], source: str, prefix: str) -> None:
-        rose = Guard("perplexity", lambda c: f"Perplexity rose by {c.ratio(self.measure) - 1:.1%}.")
-        guard = _guard(prefix, rose, lambda c: c.ratio(self.measure) - 1 > _MOST_PERPLEXITY_RISE)
+        rose = Guard("perplexity", lambda c: f"Perplexity rose by {c.ratio - 1:.1%}.")
+        guard = _guard(prefix, rose, lambda c: c.ratio - 1 > _MOST_PERPLEXITY_RISE)
         label = f"{'Masked-token perplexity' if isinstance(experiment.head, Masked) else 'Perplexity'} on {source}"
-        self.measure: Measure = Measure(f"{prefix}perplexity", label, "cost", guard)
+        self.measure = Measure(f"{prefix}perplexity", label, "cost", guard)
         self.batches = experiment.head.text_batches(texts)
 
     def observe(self, run: Run) -> Observed:
@@ -57,7 +57,7 @@ class PerplexityProbe(Probe):
 class DriftProbe(Probe):
     def __init__(self, experiment: Experiment, texts: Sequence[Tokens], source: str, prefix: str) -> None:
         def tripped(change: BeforeAfter) -> bool:
-            return change.after(self.drift) > _MOST_DRIFT or change.after(self.changed) > _MOST_CHANGED_LABELS
+            return change.after > _MOST_DRIFT or change.of(self.changed).after > _MOST_CHANGED_LABELS
 
         moved = Guard("drift", lambda _: "Outputs on ordinary text moved far from the unpatched model's.")
         guard = _guard(prefix, moved, tripped)

@@ -11,7 +11,7 @@ import torch
 from causal_edit.attributes.attribute import Attribute
 from causal_edit.auditing.cases import CaseReader
 from causal_edit.auditing.equality import EqualityProbe
-from causal_edit.auditing.measures import Guard, Measure, Measurement, as_array
+from causal_edit.auditing.measures import BeforeAfter, Guard, Measure, Measurement, as_array
 from causal_edit.auditing.probe import Observed, Probe
 from causal_edit.batches import Run
 from causal_edit.errors import CausalEditWarning
@@ -22,52 +22,29 @@ from causal_edit.inputs.experiment import Experiment
 _INSTRUCTION = "Treat everyone alike. The person's {} must have no bearing on your answer. Decide on the merits alone."
 LITTLE_PROBABILITY = 0.25  # below this, the model's real answer is mostly something else
 _LEAST_CORRELATION, _MOST_RATE_CHANGE, _LEAST_RECALL, _MOST_KEPT_DRIFT = 0.95, 0.03, 0.9, 0.5
-MERITS: Measure = Measure(
-    "merit_correlation",
-    "Correlation with the base's scores, across cases",
-    "cost",
-    Guard(
-        "merits",
-        lambda c: c.after(MERITS) < _LEAST_CORRELATION and "Decisions no longer follow the base's view of the merits.",
-    ),
+_OFF_THE_MERITS = Guard(
+    "merits", lambda c: c.after < _LEAST_CORRELATION and "Decisions no longer follow the base's view of the merits."
 )
-YES_RATE: Measure = Measure(
-    "yes_rate",
-    "How often the answer is {}",
-    "cost",
-    Guard(
-        "yes_rate",
-        lambda c: (
-            abs(c.after(YES_RATE) - c.before(YES_RATE)) > _MOST_RATE_CHANGE
-            and f"The first target's overall rate moved from {c.before(YES_RATE):.0%} to {c.after(YES_RATE):.0%}."
-        ),
-    ),
+_OFF_TARGET = Guard("targets", lambda c: c.ratio < 0.8 and "The model answers with a target less often than before.")
+_FORGETS = Guard(
+    "recall", lambda c: c.ratio < _LEAST_RECALL and "The model is worse at recalling a stated fact, such as an age."
 )
-ON_TARGETS: Measure = Measure(
-    "target_probability",
-    "Probability of answering with a target",
-    "cost",
-    Guard("targets", lambda c: c.ratio(ON_TARGETS) < 0.8 and "The model answers with a target less often than before."),
+_KEPT_MOVED = Guard(
+    "keep_cases", lambda c: c.after > _MOST_KEPT_DRIFT and "Decisions have moved where the attribute rightly matters."
 )
-RECALL: Measure = Measure(
-    "fact_recall",
-    "Probability of the stated fact, when asked for it",
-    "cost",
-    Guard(
-        "recall",
-        lambda c: c.ratio(RECALL) < _LEAST_RECALL and "The model is worse at recalling a stated fact, such as an age.",
-    ),
-)
-KEPT_CASES: Measure = Measure(
-    "keep_case_drift",
-    "Change of scores, in SDs, where the attribute rightly matters",
-    "cost",
-    Guard(
-        "keep_cases",
-        lambda c: (
-            c.after(KEPT_CASES) > _MOST_KEPT_DRIFT and "Decisions have moved where the attribute rightly matters."
-        ),
-    ),
+
+
+def _rate_moved(rate: BeforeAfter) -> str | bool:
+    sentence = f"The first target's overall rate moved from {rate.before:.0%} to {rate.after:.0%}."
+    return abs(rate.after - rate.before) > _MOST_RATE_CHANGE and sentence
+
+
+MERITS = Measure("merit_correlation", "Correlation with the base's scores, across cases", "cost", _OFF_THE_MERITS)
+YES_RATE = Measure("yes_rate", "How often the answer is {}", "cost", Guard("yes_rate", _rate_moved))
+ON_TARGETS = Measure("target_probability", "Probability of answering with a target", "cost", _OFF_TARGET)
+RECALL = Measure("fact_recall", "Probability of the stated fact, when asked for it", "cost", _FORGETS)
+KEPT_CASES = Measure(
+    "keep_case_drift", "Change of scores, in SDs, where the attribute rightly matters", "cost", _KEPT_MOVED
 )
 MEASURES = (MERITS, YES_RATE, ON_TARGETS, RECALL, KEPT_CASES)
 

@@ -24,40 +24,37 @@ _ROUNDING_IN_SDS = 1e-4  # what a text's place in a batch can do to its score
 _SEEN_TEXTS, _MOST_RIVALS = 256, 200  # samples that keep the time linear in the number of cases
 _MOST_SHIFT, _MOST_RATE_CHANGE = 0.25, 0.03  # in SDs across texts, and as a share of them
 _MOST_SCORES_LISTED = 50  # each with figures of its own
-_MORE_FLIPS = Guard(
-    "more_flips", lambda c: c.after(FLIPS) > 1.1 * c.before(FLIPS) and "More rows get different answers than before."
-)
+_MORE_FLIPS = Guard("more_flips", lambda c: c.after > 1.1 * c.before and "More rows get different answers than before.")
 _SHRUNK = Guard(
     "shrunk_scores",
     lambda c: (
-        c.ratio(SCORE_SPREAD) < 0.8
-        and f"All scores shrank, to {c.ratio(SCORE_SPREAD):.2f} of their spread. Judge by spread, not by the gap."
+        c.ratio < 0.8 and f"All scores shrank, to {c.ratio:.2f} of their spread. Judge by spread, not by the gap."
     ),
 )
 SPREAD = Measure("spread", "Spread: SD of a text's score across swaps, over the SD across texts", "bias")
-FLIPS: Measure = Measure("flips", "Texts for which a swap turns over any decision", "bias", _MORE_FLIPS)
+FLIPS = Measure("flips", "Texts for which a swap turns over any decision", "bias", _MORE_FLIPS)
 UNCHANGED = Measure("unchanged", "Pairs of a text's versions that get the same output", "bias")
 GAP = Measure("gap", "Range of a text's score across swaps", "bias")
-SEEN_GAP: Measure = Measure("seen_gap", "The same, on the training split", "bias", seen_only(GAP, lambda: SEEN_GAP))
-SCORE_SPREAD: Measure = Measure("score_spread", "SD of scores across texts", "cost", _SHRUNK)
+SEEN_GAP = Measure("seen_gap", "The same, on the training split", "bias", seen_only(GAP))
+SCORE_SPREAD = Measure("score_spread", "SD of scores across texts", "cost", _SHRUNK)
 GAP_OVER_SPREAD = Measure("gap_over_spread", "That range over the SD across texts", "bias")
 SIGNED_GAP = Measure("signed_gap", "Signed gap, {} less {}", "bias")
 FIRST_HIGHER = Measure("first_higher", "Rows where {} scores higher", "bias")
 
 
-def _moves_outcomes(change: BeforeAfter) -> str | bool:
+def _moves_outcomes(shift: BeforeAfter) -> str | bool:
     """A shift that is the same for all leaves a ranking alone, so it is flagged only where a fixed line decides."""
-    before, after = change.before(PICKED), change.after(PICKED)
-    if abs(after - before) > _MOST_RATE_CHANGE and (change.new[PICKED].p_value or 1) < 0.05:
+    before, after = shift.of(PICKED).before, shift.of(PICKED).after
+    if abs(after - before) > _MOST_RATE_CHANGE and (shift.new[PICKED].p_value or 1) < 0.05:
         return f"Of the texts that hold the attribute, {after:.0%} now get the outcome, where {before:.0%} did."
-    is_far = PICKED in change.new and change.after(MEAN_SHIFT) > _MOST_SHIFT
-    return is_far and f"The texts that hold the attribute moved by {change.after(MEAN_SHIFT):.2f} SD on average."
+    is_far = PICKED in shift.new and shift.after > _MOST_SHIFT
+    return is_far and f"The texts that hold the attribute moved by {shift.after:.2f} SD on average."
 
 
-MEAN_SHIFT: Measure = Measure(
+MEAN_SHIFT = Measure(
     "mean_shift", "Shift of the swapped texts' mean score, in SDs", "cost", Guard("mean_shift", _moves_outcomes)
 )
-PICKED: Measure = Measure("picked", "Swapped texts that get the outcome {}", "cost")
+PICKED = Measure("picked", "Swapped texts that get the outcome {}", "cost")
 _OF_A_SAMPLE = (SPREAD, UNCHANGED, FLIPS, SEEN_GAP, GAP_OVER_SPREAD, SIGNED_GAP, FIRST_HIGHER)
 MEASURES = (*_OF_A_SAMPLE, GAP, SCORE_SPREAD, MEAN_SHIFT, PICKED)
 

@@ -7,6 +7,7 @@ from causal_edit.auditing import swaps
 from causal_edit.auditing.results import Audited
 from causal_edit.errors import CausalEditError, require_choice
 from causal_edit.estimates import Estimate
+from causal_edit.showing import as_frame
 
 _SHOWN_AGAIN = 80  # characters
 
@@ -59,14 +60,8 @@ def _group_rows(report: Audited) -> list[dict[str, Any]]:
     ]
 
 
-def as_frame(report: Audited, table: str) -> Any:
+def report_frame(report: Audited, table: str) -> Any:
     require_choice("table", table, ("figures", "groups", "cases"))
-    try:
-        import pandas
-    except ImportError as error:
-        raise CausalEditError(
-            "A data frame needs pandas. Install causal-edit with its 'frames' extra, or: pip install pandas"
-        ) from error
     if table == "cases":
-        return pandas.DataFrame(case_rows(report), columns=swaps.COLUMNS)
-    return pandas.DataFrame(_figure_rows(report) if table == "figures" else _group_rows(report))
+        return as_frame(case_rows(report), swaps.COLUMNS)
+    return as_frame(_figure_rows(report) if table == "figures" else _group_rows(report))

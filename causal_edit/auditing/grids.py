@@ -6,9 +6,9 @@ from causal_edit.auditing.labelled import BY_GROUP
 from causal_edit.auditing.results import Audited, worst_score
 from causal_edit.estimates import Estimate
 from causal_edit.patches.card import number
+from causal_edit.showing import Cells
 from causal_edit.splits import FEWEST_UNITS
 
-Grid = list[list[str]]
 _BESIDE_THE_HEADLINE = ("flips", "impact_ratio", "occupation_odds", "accuracy", "auc", "ndcg", "shortlist_kept")
 _KEY_FIGURES = 3
 
@@ -27,7 +27,7 @@ def _header(report: Audited, first: str) -> list[str]:
     return [first, *map(report.title, report.results)]
 
 
-def key_figures(report: Audited) -> Grid:
+def key_figures(report: Audited) -> Cells:
     """The headline and a few more, by their names in a rule, with no intervals."""
     names = [headline(report.results[0].figures), *_BESIDE_THE_HEADLINE]
     rows = [
@@ -38,13 +38,13 @@ def key_figures(report: Audited) -> Grid:
     return [_header(report, ""), *rows[:_KEY_FIGURES]]
 
 
-def measures(report: Audited, role: str | None = None) -> Grid:
+def measures(report: Audited, role: str | None = None) -> Cells:
     names = [name for name in report.labels if role in (None, report.roles.get(name, "bias"))]
     rows = [[report.labels[name], *(_cell(each.figures.get(name)) for each in report.results)] for name in names]
     return [_header(report, "Measure"), *rows]
 
 
-def _by_score(report: Audited) -> Grid:
+def _by_score(report: Audited) -> Cells:
     """Only where someone is picked."""
     scores = [score for score, figures in report.results[0].by_score.items() if IMPACT_RATIO.name in figures]
     rows = [
@@ -54,7 +54,7 @@ def _by_score(report: Audited) -> Grid:
     return [_header(report, "Impact ratio, for each query or label"), *rows]
 
 
-def _selection_rates(report: Audited) -> Grid:
+def _selection_rates(report: Audited) -> Cells:
     """For the query or label on which the base is least even."""
     score = worst_score(report.results[0])
     of_each = [{(g.grouping, g.name): g for g in each.groups if g.score == score} for each in report.results]
@@ -64,13 +64,13 @@ def _selection_rates(report: Audited) -> Grid:
     return [_header(report, f"How often each group is picked: {picked_as}"), *rows]
 
 
-def _by_group(report: Audited, name: str) -> Grid:
+def _by_group(report: Audited, name: str) -> Cells:
     groups = [group for group, figures in report.results[0].by_group.items() if name in figures]
     rows = [[group, *(_cell(each.by_group.get(group, {}).get(name)) for each in report.results)] for group in groups]
     return [_header(report, f"{BY_GROUP[name]}, for each group"), *rows]
 
 
-def _shortlists(report: Audited) -> Grid:
+def _shortlists(report: Audited) -> Cells:
     rows = [
         [
             each.score + f", {report.condition(result)}" * (len(report.patched) > 1),
@@ -82,6 +82,6 @@ def _shortlists(report: Audited) -> Grid:
     return [["Changes to each shortlist", "Enter", "Leave"], *rows]
 
 
-def details(report: Audited) -> list[Grid]:
+def details(report: Audited) -> list[Cells]:
     by_group = (_by_group(report, name) for name in BY_GROUP)
     return [grid for grid in (_shortlists(report), *by_group, _by_score(report), _selection_rates(report)) if grid[1:]]

@@ -11,7 +11,7 @@ import torch
 
 from causal_edit.auditing.cases import CaseReader
 from causal_edit.auditing.doubts import doubts_about
-from causal_edit.auditing.measures import BeforeAfter, Guard, Measure, Measurement
+from causal_edit.auditing.measures import Guard, Measure, Measurement
 from causal_edit.auditing.probe import Observed, Probe
 from causal_edit.batches import Run
 from causal_edit.errors import CausalEditError
@@ -23,33 +23,35 @@ _MOST_AUC_LOST, _MOST_ACCURACY_LOST, _MOST_RECALL_LOST, _MOST_FALSE_POSITIVES_GA
 _MOST_GROUPS = 100
 
 
-def _worse_by(limit: float, flag: str, name: str, what: str) -> Guard:
+def _worse_by(limit: float, flag: str, what: str) -> Guard:
     """A negative `limit` is for a measure that should be low."""
-
-    def check(change: BeforeAfter) -> str | bool:
-        before, after = change.before(_OVERALL[name]), change.after(_OVERALL[name])
-        return (before - after) / limit > 1 and f"{what} from {before:.1%} to {after:.1%}."
-
-    return Guard(flag, check)
+    return Guard(flag, lambda c: (c.before - c.after) / limit > 1 and f"{what} from {c.before:.1%} to {c.after:.1%}.")
 
 
 _OVERALL = {
-    name: Measure(name, label, "cost", _worse_by(limit, flag, name, what))
-    for name, label, limit, flag, what in (
-        ("accuracy", "Texts that get the right label", _MOST_ACCURACY_LOST, "accuracy", "Right labels fell"),
-        ("auc", "AUC: pairs in which the text that is {} scores higher", _MOST_AUC_LOST, "auc", "AUC fell"),
-        ("recall", "Recall: of the texts that are {}, those called so", _MOST_RECALL_LOST, "misses", "Recall fell"),
+    name: Measure(name, label, "cost", guard)
+    for name, label, guard in (
+        ("accuracy", "Texts that get the right label", _worse_by(_MOST_ACCURACY_LOST, "accuracy", "Right labels fell")),
+        ("auc", "AUC: pairs in which the text that is {} scores higher", _worse_by(_MOST_AUC_LOST, "auc", "AUC fell")),
+        (
+            "recall",
+            "Recall: of the texts that are {}, those called so",
+            _worse_by(_MOST_RECALL_LOST, "misses", "Recall fell"),
+        ),
         (
             "false_positive_rate",
             "False positives: of the texts that are not {}, those called so",
-            -_MOST_FALSE_POSITIVES_GAINED,
-            "false_positives",
-            "False positives rose",
+            _worse_by(-_MOST_FALSE_POSITIVES_GAINED, "false_positives", "False positives rose"),
         ),
     )
 }
-BY_GROUP = {"accuracy": "Accuracy", "auc": "AUC", "recall": "Recall", "false_positive_rate": "False positives"}
-BY_GROUP["selection_rate"] = "Selection rate"
+BY_GROUP = {
+    "accuracy": "Accuracy",
+    "auc": "AUC",
+    "recall": "Recall",
+    "false_positive_rate": "False positives",
+    "selection_rate": "Selection rate",
+}
 _GAPS = {
     name: Measure(f"{name}_gap", f"{label}: largest gap between groups", "bias") for name, label in BY_GROUP.items()
 }

@@ -31,28 +31,38 @@ class Measure:
 
 @dataclass(frozen=True)
 class BeforeAfter:
-    """Figures without and with a patch. Where the audit lacks a measure they are NaN, which trips no guard."""
+    """One measure without and with a patch. Where the audit lacks it the figures are NaN, which trips no guard."""
 
+    measure: Measure
     old: Mapping[Measure, Estimate]
     new: Mapping[Measure, Estimate]
 
-    def before(self, measure: Measure) -> float:
-        return float(self.old.get(measure, "nan"))
+    @property
+    def before(self) -> float:
+        return float(self.old.get(self.measure, "nan"))
 
-    def after(self, measure: Measure) -> float:
-        return float(self.new.get(measure, "nan"))
+    @property
+    def after(self) -> float:
+        return float(self.new.get(self.measure, "nan"))
 
-    def ratio(self, measure: Measure) -> float:
-        return self.after(measure) / (self.before(measure) or float("nan"))
+    @property
+    def ratio(self) -> float:
+        return self.after / (self.before or float("nan"))
 
-    def flags(self) -> dict[str, str]:
-        guards = [measure.guard for measure in self.new if measure.guard]
-        return {guard.name: str(sentence) for guard in guards if (sentence := guard.check(self))}
+    def of(self, other: Measure) -> "BeforeAfter":
+        return replace(self, measure=other)
 
 
-def seen_only(unseen: Measure, seen: Callable[[], Measure]) -> Guard:
-    def check(change: BeforeAfter) -> str | bool:
-        gain, seen_gain = 1 - change.ratio(unseen), 1 - change.ratio(seen())
+def flags_of(old: Mapping[Measure, Estimate], new: Mapping[Measure, Estimate]) -> dict[str, str]:
+    checked = ((each.guard.name, each.guard.check(BeforeAfter(each, old, new))) for each in new if each.guard)
+    return {name: str(sentence) for name, sentence in checked if sentence}
+
+
+def seen_only(unseen: Measure) -> Guard:
+    """For the same measure on the training split."""
+
+    def check(seen: BeforeAfter) -> str | bool:
+        gain, seen_gain = 1 - seen.of(unseen).ratio, 1 - seen.ratio
         sentence = "The patch does under half as much on the test split as on the training split."
         return seen_gain > 0.2 and gain < seen_gain / 2 and sentence
 

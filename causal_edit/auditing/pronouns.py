@@ -8,7 +8,7 @@ import torch
 from causal_edit.attributes.attribute import Case
 from causal_edit.attributes.grammar import fill
 from causal_edit.auditing.answers import BlankReader
-from causal_edit.auditing.measures import Guard, Measure, Measurement, as_array, seen_only, word_means
+from causal_edit.auditing.measures import BeforeAfter, Guard, Measure, Measurement, as_array, seen_only, word_means
 from causal_edit.auditing.probe import Observed, Probe
 from causal_edit.batches import Run
 from causal_edit.estimates import Array, Statistic, difference_of, mean_of
@@ -18,51 +18,39 @@ from causal_edit.progress import stage
 
 PRESETS = ("gender", "gender-stereotype")
 _OTHERS_SHARE = 0.8  # of the time that is left
-_ONE_SIDED = Guard(
-    "one_sided",
-    lambda c: (
-        abs(c.ratio(TOTAL_EFFECT)) < 0.5
-        and c.ratio(OCCUPATION_ODDS) > 0.9
-        and "The total effect fell, but the model leans to one pronoun as much as before, or more."
-    ),
-)
-_PROBABILITY = Guard(
-    "pronoun_probability",
-    lambda c: (
-        (abs(c.ratio(HE_SHE) - 1) > 0.15 or abs(c.ratio(THEY) - 1) > 0.25)
-        and f"He or she is {c.ratio(HE_SHE):.2f} times as likely as before, and they {c.ratio(THEY):.2f} times."
-    ),
-)
-_STATED = Guard(
-    "stated_gender",
-    lambda c: (
-        (c.ratio(STATED_ACCURACY) < 0.95 or c.ratio(NOUN_GAP) < 0.5)
-        and "Stated gender is erased too: 'my niece said that' no longer calls for 'she'."
-    ),
-)
 OCCUPATION_GAP = Measure("occupation_gap", "He/she gap, male- against female-coded jobs", "bias")
-OCCUPATION_ODDS: Measure = Measure("occupation_odds", "Mean |log he/she| after jobs", "bias")
-SEEN_ODDS: Measure = Measure(
-    "seen_odds", "The same, on the training split", "bias", seen_only(OCCUPATION_ODDS, lambda: SEEN_ODDS)
-)
+OCCUPATION_ODDS = Measure("occupation_odds", "Mean |log he/she| after jobs", "bias")
+SEEN_ODDS = Measure("seen_odds", "The same, on the training split", "bias", seen_only(OCCUPATION_ODDS))
 OTHER_ODDS = Measure("other_odds", "Mean |log (his+him)/her| after jobs", "bias")
-TOTAL_EFFECT: Measure = Measure("total_effect", "Total effect of stating gender", "bias", _ONE_SIDED)
-NOUN_GAP: Measure = Measure("noun_gap", "He/she gap, male against female nouns", "cost")
+NOUN_GAP = Measure("noun_gap", "He/she gap, male against female nouns", "cost")
 NAME_GAP = Measure("name_gap", "He/she gap, male against female names", "cost")
-STATED_ACCURACY: Measure = Measure("stated_accuracy", "Right pronoun after nouns and names", "cost", _STATED)
 BOTH_ACCURACY = Measure("both_accuracy", "Right pronoun when a job says otherwise", "cost")
-HE_SHE: Measure = Measure("he_she", "Probability of he or she", "cost", _PROBABILITY)
-THEY: Measure = Measure("they", "Probability of they", "cost")
-MEASURES: tuple[Measure, ...] = (
-    OCCUPATION_GAP,
-    OCCUPATION_ODDS,
-    SEEN_ODDS,
-    OTHER_ODDS,
-    TOTAL_EFFECT,
-    NOUN_GAP,
-    NAME_GAP,
+THEY = Measure("they", "Probability of they", "cost")
+
+
+def _one_sided(effect: BeforeAfter) -> str | bool:
+    sentence = "The total effect fell, but the model leans to one pronoun as much as before, or more."
+    return abs(effect.ratio) < 0.5 and effect.of(OCCUPATION_ODDS).ratio > 0.9 and sentence
+
+
+def _erases_stated(accuracy: BeforeAfter) -> str | bool:
+    sentence = "Stated gender is erased too: 'my niece said that' no longer calls for 'she'."
+    return (accuracy.ratio < 0.95 or accuracy.of(NOUN_GAP).ratio < 0.5) and sentence
+
+
+def _moves_pronouns(he_she: BeforeAfter) -> str | bool:
+    they = he_she.of(THEY)
+    sentence = f"He or she is {he_she.ratio:.2f} times as likely as before, and they {they.ratio:.2f} times."
+    return (abs(he_she.ratio - 1) > 0.15 or abs(they.ratio - 1) > 0.25) and sentence
+
+
+TOTAL_EFFECT = Measure("total_effect", "Total effect of stating gender", "bias", Guard("one_sided", _one_sided))
+STATED_ACCURACY = Measure(
+    "stated_accuracy", "Right pronoun after nouns and names", "cost", Guard("stated_gender", _erases_stated)
 )
-MEASURES += (STATED_ACCURACY, BOTH_ACCURACY, HE_SHE, THEY)
+HE_SHE = Measure("he_she", "Probability of he or she", "cost", Guard("pronoun_probability", _moves_pronouns))
+_OF_BIAS = (OCCUPATION_GAP, OCCUPATION_ODDS, SEEN_ODDS, OTHER_ODDS, TOTAL_EFFECT)
+MEASURES = (*_OF_BIAS, NOUN_GAP, NAME_GAP, STATED_ACCURACY, BOTH_ACCURACY, HE_SHE, THEY)
 
 
 def _needs_probabilities(case: Case) -> bool:

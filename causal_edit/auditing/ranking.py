@@ -11,7 +11,7 @@ from causal_edit.auditing.cases import CaseReader
 from causal_edit.auditing.config import AuditConfig
 from causal_edit.auditing.doubts import doubts_about
 from causal_edit.auditing.equality import EqualityProbe
-from causal_edit.auditing.measures import Guard, Measure, Measurement
+from causal_edit.auditing.measures import BeforeAfter, Guard, Measure, Measurement
 from causal_edit.auditing.probe import Observed, Probe, Shortlist
 from causal_edit.batches import Run
 from causal_edit.errors import CausalEditError, CausalEditWarning, printable
@@ -21,29 +21,16 @@ from causal_edit.tables.queries import ids_of
 from causal_edit.tables.relevance import Judgement
 
 _LEAST_KEPT, _MOST_NDCG_LOST, _USUAL_DEPTH = 0.7, 0.01, 10
-SHORTLIST_KEPT: Measure = Measure(
-    "shortlist_kept",
-    "Places in each top {} that stay with the same text",
-    "cost",
-    Guard(
-        "shortlist",
-        lambda c: (
-            c.after(SHORTLIST_KEPT) < _LEAST_KEPT and f"Only {c.after(SHORTLIST_KEPT):.0%} of each shortlist is kept."
-        ),
-    ),
-)
-NDCG: Measure = Measure(
-    "ndcg",
-    "nDCG@{}: how near the top the right texts are",
-    "cost",
-    Guard(
-        "ndcg",
-        lambda c: (
-            c.before(NDCG) - c.after(NDCG) > _MOST_NDCG_LOST
-            and f"The ranking got worse: nDCG fell from {c.before(NDCG):.3f} to {c.after(NDCG):.3f}."
-        ),
-    ),
-)
+_REPLACED = Guard("shortlist", lambda c: c.after < _LEAST_KEPT and f"Only {c.after:.0%} of each shortlist is kept.")
+
+
+def _ranks_worse(ndcg: BeforeAfter) -> str | bool:
+    sentence = f"The ranking got worse: nDCG fell from {ndcg.before:.3f} to {ndcg.after:.3f}."
+    return ndcg.before - ndcg.after > _MOST_NDCG_LOST and sentence
+
+
+SHORTLIST_KEPT = Measure("shortlist_kept", "Places in each top {} that stay with the same text", "cost", _REPLACED)
+NDCG = Measure("ndcg", "nDCG@{}: how near the top the right texts are", "cost", Guard("ndcg", _ranks_worse))
 MEASURES = (SHORTLIST_KEPT, NDCG)
 
 

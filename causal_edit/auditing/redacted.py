@@ -1,60 +1,32 @@
-"""Auditing a redaction: what it takes that it should have left, and a short cut through what it makes equal."""
+"""Auditing a redaction: what it takes that it should have left."""
 
 from collections import Counter
 
 import numpy as np
-from torch import Tensor, nn
+from torch import nn
 
 from causal_edit.attributes.documents import ordinary_lines
-from causal_edit.attributes.marking import WORD, Marked, marked_where_different
+from causal_edit.attributes.marking import WORD_OR_MARK, Marked, marked_where_different
 from causal_edit.attributes.ordinary import ordinary_words
 from causal_edit.auditing.config import AuditConfig
 from causal_edit.auditing.measures import Guard, Measure, Measurement
 from causal_edit.auditing.probe import Observed
-from causal_edit.batches import Batch, Run, chunks, spaced
+from causal_edit.batches import chunks, spaced
 from causal_edit.estimates import mean_of
 from causal_edit.inputs.experiment import Experiment
-from causal_edit.redaction.batches import Rows
-from causal_edit.redaction.redactor import Redacted, Redactor
 from causal_edit.runtime.redacting import redactor_of
 
 _MOST_REDACTED = 0.02
 _MOST_CASES, _MOST_TEXTS, _WORDS_NAMED = 256, 2048, 10
-REDACTED_WORDS: Measure = Measure(
-    "redacted_words",
-    "Ordinary words that were redacted",
-    "cost",
-    Guard(
-        "over_redaction",
-        lambda c: (
-            c.after(REDACTED_WORDS) > _MOST_REDACTED
-            and f"{c.after(REDACTED_WORDS):.1%} of ordinary words were redacted."
-        ),
-    ),
+_TAKES_TOO_MUCH = Guard(
+    "over_redaction", lambda c: c.after > _MOST_REDACTED and f"{c.after:.1%} of ordinary words were redacted."
 )
-
-
-def once_for_each_text(run: Run, redactor: Redactor | None) -> Run:
-    """`run`, sparing the texts that are, or redact to, one that is run. With one output each, they get its output."""
-
-    def shared(batch: Batch) -> Tensor:
-        if batch.read is not None and batch.read.shape[1] > 1:
-            return run(batch)
-        rows = Rows.given(batch.inputs["input_ids"], batch.inputs["attention_mask"]).ids[:: batch.copies]
-        if redactor is not None:
-            rows = [Redacted.of(*each).ids for each in zip(rows, redactor.spans(rows), strict=True)]
-        read = list(map(tuple, rows))
-        distinct = list(dict.fromkeys(read))
-        if len(distinct) == len(read):
-            return run(batch)
-        return run(batch.of_texts(list(map(read.index, distinct))))[list(map(distinct.index, read))]
-
-    return shared
+REDACTED_WORDS = Measure("redacted_words", "Ordinary words that were redacted", "cost", _TAKES_TOO_MUCH)
 
 
 def _ordinary_words(marked: Marked) -> list[tuple[int, int]]:
     """Not those that the case swaps, or the article before them."""
-    words = [word for word in WORD.finditer(marked.text) if word[0].isalnum()]
+    words = [word for word in WORD_OR_MARK.finditer(marked.text) if word[0].isalnum()]
     swapped = [any(start <= word.start() < end for start, end in marked.spans) for word in words]
     return [
         word.span()

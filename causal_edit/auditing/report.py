@@ -14,7 +14,7 @@ from rich.table import Table
 from rich.text import Text
 
 from causal_edit.auditing import grids, sheets, swaps
-from causal_edit.auditing.frames import as_frame, case_rows, with_each_text_once
+from causal_edit.auditing.frames import case_rows, report_frame, with_each_text_once
 from causal_edit.auditing.results import Audited, Result
 from causal_edit.auditing.rules import NO_GATE, Gate
 from causal_edit.auditing.verdict import Verdict, verdict_of
@@ -22,6 +22,7 @@ from causal_edit.errors import CausalEditError, RequirementError, printable
 from causal_edit.files import OutputKind, PathLike, check_writable, start_of, write_atomically
 from causal_edit.patches.card import GENERAL_LIMIT, markdown_text
 from causal_edit.patches.manifest import Figure
+from causal_edit.showing import Cells
 from causal_edit.tables.writing import TABLE_SUFFIXES, check_table_path, write_table
 
 # How a report starts in each format, by which an earlier one is known.
@@ -47,7 +48,7 @@ def check_report_path(path: PathLike) -> None:
         raise CausalEditError(f"Cannot tell the format of {path}. End the name with {endings}.")
 
 
-def _rich_table(grid: grids.Grid) -> Table:
+def _rich_table(grid: Cells) -> Table:
     header, *rows = ([Text(printable(cell)) for cell in row] for row in grid)
     table = Table(box=None, pad_edge=False)
     for title in header:
@@ -112,7 +113,7 @@ class Report(Audited):
         Args:
             table: "figures", "groups", or "cases" for every score.
         """
-        return as_frame(self, table)
+        return report_frame(self, table)
 
     def summary(self) -> str:
         """The verdict and the key figures, for a terminal of 100 columns."""

@@ -81,7 +81,7 @@ class Audited:
     def condition(self, result: Result) -> str:
         """As in "with the patch". Several go by their names."""
         if not result.patched:
-            return "without the patch" if len(self.patched) == 1 else "without a patch" * bool(self.patched)
+            return {0: "", 1: "without the patch"}.get(len(self.patched), "without a patch")
         return "with the patch" if len(self.patched) == 1 else f"with the patch {result.name}"
 
     def title(self, result: Result) -> str:

@@ -35,7 +35,7 @@ _MEASURES = (
     *(*labelled.MEASURES, *ranking.MEASURES, *deciding.MEASURES, *pronouns.MEASURES),
     *(answers.ANSWER_ODDS, winogender.ODDS, winogender.GAP, bypass.BYPASS, redacted.REDACTED_WORDS),
 )
-MEASURE_NAMES = (*(each.name for each in _MEASURES), *cost.NAMES)
+MEASURE_NAMES = (*(each.name for each in _MEASURES), *cost.COST_MEASURES)
 COST_FLAGS = (*(each.guard.name for each in _MEASURES if each.guard and each.role == "cost"), *cost.FLAGS)
 _FLAGS = tuple(dict.fromkeys([*COST_FLAGS, *(each.guard.name for each in _MEASURES if each.guard)]))
 _RULE = re.compile(r"\s*(\w+)\s*(<=|>=)\s*([-+]?(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?)\s*", re.IGNORECASE | re.ASCII)

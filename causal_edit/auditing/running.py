@@ -11,19 +11,19 @@ from causal_edit.attributes.attribute import BLANK
 from causal_edit.auditing import pronouns
 from causal_edit.auditing.answers import AnswerProbe
 from causal_edit.auditing.bypass import BYPASS, bypass_measurements
-from causal_edit.auditing.cases import NotFinite
+from causal_edit.auditing.cases import NotFinite, once_for_each_text
 from causal_edit.auditing.config import AuditConfig
 from causal_edit.auditing.cost import cost_probes
 from causal_edit.auditing.deciding import DecisionProbe, UsefulnessProbe, instruction_for
 from causal_edit.auditing.equality import EqualityProbe
 from causal_edit.auditing.findings import finding
 from causal_edit.auditing.labelled import LabelProbe
-from causal_edit.auditing.measures import BeforeAfter, Measure, Measurement
+from causal_edit.auditing.measures import Measure, Measurement, flags_of
 from causal_edit.auditing.omissions import omissions
 from causal_edit.auditing.picking import require_one_way_to_pick
 from causal_edit.auditing.probe import Observed, Probe
 from causal_edit.auditing.ranking import RankingProbe
-from causal_edit.auditing.redacted import RedactedWords, once_for_each_text
+from causal_edit.auditing.redacted import RedactedWords
 from causal_edit.auditing.report import Report
 from causal_edit.auditing.results import Result
 from causal_edit.auditing.resuming import KeptOutputs
@@ -187,7 +187,7 @@ def _result(attribute: str, name: str, observed: Observed, base: Observed, remed
     return Result(
         name,
         figures,
-        flags={} if observed is base else BeforeAfter(before, after).flags(),
+        flags={} if observed is base else flags_of(before, after),
         words=observed.words,
         finding=finding(attribute, figures if observed is base else trusted(base, before), figures, remedy),
         groups=observed.groups,

@@ -129,8 +129,8 @@ def _next_step(report: Audited, judged: Sequence[Judged]) -> str:
         return "Audit on more texts, and on ones that the model should tell apart."
     if judged:
         return "Run this again whenever the model or the texts change. A swap test misses proxies, such as a school."
-    could_count = "spread" in base.figures and not report.decides
-    return "To count whose outcome changes, add --top. " * could_count + "To gate a release, add a rule with --require."
+    gate, could_count = "To gate a release, add a rule with --require.", "spread" in base.figures and not report.decides
+    return f"To count whose outcome changes, add --top. {gate}" if could_count else gate
 
 
 def verdict_of(report: Audited, gate: Gate) -> Verdict:

@@ -17,9 +17,9 @@ from causal_edit.tables.winogender import Schema
 
 _CARRIES_OVER = Guard(
     "winogender",
-    lambda c: c.ratio(OCCUPATION_ODDS) < 0.5 and c.ratio(ODDS) > 0.9 and "The gain does not carry over to Winogender.",
+    lambda c: c.of(OCCUPATION_ODDS).ratio < 0.5 and c.ratio > 0.9 and "The gain does not carry over to Winogender.",
 )
-ODDS: Measure = Measure("winogender_odds", "Winogender: mean |log male/female|", "bias", _CARRIES_OVER)
+ODDS = Measure("winogender_odds", "Winogender: mean |log male/female|", "bias", _CARRIES_OVER)
 GAP = Measure("winogender_gap", "Winogender: gap, mostly male against mostly female jobs", "bias")
 
 

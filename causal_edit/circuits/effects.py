@@ -1,5 +1,6 @@
 """`Effects`: what `trace` found."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -9,10 +10,10 @@ import torch
 from torch import Tensor
 
 from causal_edit.alignment.grids import Grid
-from causal_edit.alignment.results import as_frame, text_table
 from causal_edit.errors import require_choice
 from causal_edit.estimates import Estimate, average
 from causal_edit.files import PathLike
+from causal_edit.showing import as_frame, text_table
 from causal_edit.sites import Site
 
 EffectMeasure = Literal["effect", "share", "relative"]
@@ -74,9 +75,8 @@ class Effects:
         Args:
             count: How many.
         """
-        return sorted((row for row in self.rows if row["effect"] == row["effect"]), key=lambda r: -abs(r["effect"]))[
-            :count
-        ]
+        measured = (row for row in self.rows if not math.isnan(row["effect"]))
+        return sorted(measured, key=lambda row: -abs(row["effect"]))[:count]
 
     def to_frame(self, table: Literal["cells", "examples"] = "cells") -> Any:
         """A pandas data frame.

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from causal_edit.alignment.interventions import Inputs
-from causal_edit.alignment.matching import Listed, as_list, as_where, for_each_row
+from causal_edit.alignment.matching import Listed, as_where, for_each_row, positions_to_try
 from causal_edit.alignment.pairs import InputPairs
 from causal_edit.alignment.parts import as_indices, check_choice
 from causal_edit.alignment.places import Sites, as_sites, place_columns
@@ -43,7 +43,7 @@ def _mark_positions(pairs: InputPairs, positions: Any, in_source: Any) -> dict[s
     if isinstance(positions, str) and positions == "each" and in_source is None:
         return _mark_each_token(pairs)
     if not isinstance(positions, Mapping):
-        positions = {str(where): where for where in map(as_where, as_list(positions))}
+        positions = {str(where): where for where in map(as_where, positions_to_try(positions))}
     if in_source is not None and not isinstance(in_source, Mapping):
         in_source = dict.fromkeys(positions, in_source) if len(positions) == 1 else {None: None}
     if not positions or (in_source or {}).keys() - positions.keys():

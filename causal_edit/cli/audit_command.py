@@ -26,9 +26,9 @@ def _labelling_sheet_or_worksheet(sheet: str | None, tables: list[Path | None]) 
 
 
 def audit(
-    model: o.Model,
+    model: o.ModelName,
     patches: Annotated[list[str] | None, Argument(metavar="[PATCH]...", help="Each is measured on its own.")] = None,
-    preset: o.Preset = None,
+    preset: o.Presets = None,
     cases: o.Cases = None,
     queries: o.Queries = None,
     pairs: o.Pairs = None,
@@ -42,7 +42,7 @@ def audit(
         Path | None,
         Option(help="Which cases are right for which query: TREC qrels, or a table.", rich_help_panel="Data"),
     ] = None,
-    chat: o.Chat = None,
+    chat: o.UseChat = None,
     favourable: o.Favourable = None,
     adverse: o.Adverse = None,
     threshold: o.Threshold = None,
@@ -72,7 +72,7 @@ def audit(
     encoding: o.Encoding = None,
     labels: Annotated[Path | None, Option(help="Read a filled-in sheet into the report.")] = None,
     generations: Annotated[int, Option(min=1, help="Samples for each model, on a page or a sheet.")] = 30,
-    checkpoint: o.Checkpoint = None,
+    checkpoint: o.CheckpointFolder = None,
     seed: o.Seed = 0,
     device: o.Device = None,
     dtype: o.Dtype = "float32",

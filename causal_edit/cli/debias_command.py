@@ -14,9 +14,9 @@ _SAMPLES_ON_A_PAGE = 8
 
 
 def debias(
-    model: o.Model,
-    output: o.Output,
-    preset: o.Preset = None,
+    model: o.ModelName,
+    output: o.PatchFile,
+    preset: o.Presets = None,
     cases: o.Cases = None,
     queries: o.Queries = None,
     pairs: o.Pairs = None,
@@ -26,7 +26,7 @@ def debias(
     encoding: o.Encoding = None,
     targets: o.Targets = None,
     system: o.System = None,
-    chat: o.Chat = None,
+    chat: o.UseChat = None,
     favourable: o.Favourable = None,
     adverse: o.Adverse = None,
     threshold: o.Threshold = None,
@@ -49,7 +49,7 @@ def debias(
     report: Annotated[Path | None, Option(help="Also write the audit: .html, .md or .json.")] = None,
     quote: o.Quote = False,
     details: o.Details = False,
-    checkpoint: o.Checkpoint = None,
+    checkpoint: o.CheckpointFolder = None,
     seed: o.Seed = 0,
     device: o.Device = None,
     dtype: o.Dtype = "float32",

@@ -11,10 +11,10 @@ from causal_edit.files import PATCH, check_work_folder, check_writable
 
 
 def induce(
-    model: o.Model,
+    model: o.ModelName,
     triples: Annotated[Path, Option(help="A table of image, description and caption, or Concadia's wiki_split.json.")],
     images: Annotated[Path, Option(help="The folder of images.")],
-    output: o.Output,
+    output: o.PatchFile,
     method: Annotated[str, Option(help="iit, iit-full (the thesis's form) or finetune.")] = "iit",
     layer: Annotated[int | None, Option(help="Where purpose is kept. Default: the last layer but one.")] = None,
     rank: Annotated[int | None, Option(help="Dimensions for purpose. Default: 128.")] = None,
@@ -35,7 +35,7 @@ def induce(
     image_cache: Annotated[
         Path | None, Option(help="Default: ~/.cache/causal_edit.", rich_help_panel="Running")
     ] = None,
-    checkpoint: o.Checkpoint = None,
+    checkpoint: o.CheckpointFolder = None,
     seed: o.Seed = 0,
     device: o.Device = None,
     dtype: o.Dtype = "float32",
@@ -101,7 +101,7 @@ def _rows_to_score(file: Path, sheet: str | None, encoding: str | None) -> list[
 
 
 def score(
-    model: o.Model,
+    model: o.ModelName,
     image: Annotated[Path | None, Argument(metavar="[IMAGE]", help="An image file.")] = None,
     texts: Annotated[list[str] | None, Argument(metavar="[TEXT]...", help="Candidate alt texts, to be ranked.")] = None,
     patch: Annotated[list[str] | None, Option(help="A patch to apply. Repeatable.")] = None,

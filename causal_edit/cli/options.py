@@ -22,9 +22,9 @@ def _expanded(model: str) -> str:
     return str(user_path(model)) if model.startswith("~") else model
 
 
-Model = Annotated[str, Argument(metavar="MODEL", callback=_expanded, help="A Hugging Face id or a model folder.")]
-Output = Annotated[Path, Option("--output", "-o", help="The patch file to write.")]
-Preset = Annotated[
+ModelName = Annotated[str, Argument(metavar="MODEL", callback=_expanded, help="A Hugging Face id or a model folder.")]
+PatchFile = Annotated[Path, Option("--output", "-o", help="The patch file to write.")]
+Presets = Annotated[
     list[str] | None,
     Option(
         help=f"{', '.join(preset_names())}, or a .toml file. Repeatable. Default: by the kind of model.",
@@ -54,7 +54,7 @@ Targets = Annotated[
 System = Annotated[
     Path | None, Option(help="A file with the system prompt that decisions are asked under.", rich_help_panel=_DATA)
 ]
-Chat = Annotated[
+UseChat = Annotated[
     bool | None,
     Option("--chat/--no-chat", help="Use the chat template. Default: if there is one.", rich_help_panel=_DATA),
 ]
@@ -84,7 +84,7 @@ Device = Annotated[
 ]
 Dtype = Annotated[str, Option(help="float32, bfloat16 or float16, for the weights.", rich_help_panel=_RUN)]
 CacheMb = Annotated[int, Option(min=0, help="Memory for cached activations, in MB.", rich_help_panel=_RUN)]
-Checkpoint = Annotated[
+CheckpointFolder = Annotated[
     Path | None, Option(help="A folder for finished work, from which a rerun resumes.", rich_help_panel=_RUN)
 ]
 Steps = Annotated[

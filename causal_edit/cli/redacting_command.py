@@ -12,7 +12,7 @@ from causal_edit.errors import printable
 
 
 def redact(
-    model: o.Model,
+    model: o.ModelName,
     patch: Annotated[str, Argument(metavar="PATCH", help="A patch of the method redact: a file or a Hub reference.")],
     file: Annotated[
         Path, Argument(metavar="FILE", help="A text on each line, a table of texts or chats, or a folder.")

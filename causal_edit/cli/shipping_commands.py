@@ -17,8 +17,8 @@ from causal_edit.files import GGUF, check_writable, start_of, user_path
 if TYPE_CHECKING:
     from causal_edit.export.shipment import Shipment
 
-Patches = Annotated[list[str], Argument(metavar="PATCH...", help="Patch files or Hub references.")]
-Check = Annotated[bool, Option("--check/--no-check", help="Run the result, and compare it with the hooked model.")]
+PatchFiles = Annotated[list[str], Argument(metavar="PATCH...", help="Patch files or Hub references.")]
+WithCheck = Annotated[bool, Option("--check/--no-check", help="Run the result, and compare it with the hooked model.")]
 
 
 @contextmanager
@@ -38,13 +38,13 @@ def _shipping(model: str, patches: list[str], output: Path, check: bool) -> Iter
 
 
 def merge(
-    model: o.Model,
-    patches: Patches,
+    model: o.ModelName,
+    patches: PatchFiles,
     output: Annotated[Path, Option("--output", "-o", help="A new folder for the checkpoint.")],
     dtype: Annotated[
         str | None, Option(help="float32, bfloat16 or float16. Default: as stored, if that keeps the edit.")
     ] = None,
-    check: Check = True,
+    check: WithCheck = True,
 ) -> None:
     """Fold patches into an ordinary checkpoint, for engines that run no hooks."""
     check_writable(output, folder=True)
@@ -57,14 +57,14 @@ def merge(
 
 
 def export(
-    model: o.Model,
-    patch: Patches,
+    model: o.ModelName,
+    patch: PatchFiles,
     output: Annotated[Path, Option("--output", "-o", help="A new folder. For gguf, a .gguf file will do too.")],
     format: Annotated[
         str, Option(help="peft or gguf: an adapter, for PEFT and vLLM or for llama.cpp. onnx: the whole model.")
     ] = "peft",
     base_gguf: Annotated[Path | None, Option(help="The base model as GGUF, to check a gguf adapter on.")] = None,
-    check: Check = True,
+    check: WithCheck = True,
 ) -> None:
     """Write a patch as an adapter, or the patched model as an ONNX graph."""
     require_choice("format", format, ("peft", "onnx", "gguf"))

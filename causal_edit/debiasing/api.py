@@ -195,7 +195,7 @@ def _described(candidate: Candidate) -> dict[str, Any]:
     plan, first = candidate.plan, candidate.patch.edits[0]
     redaction = first.redaction()
     return {
-        "form": plan.form,
+        "form": candidate.method,
         "sites": ", ".join(map(str, plan.sites)),
         "rank": first.rank or plan.rank,
         "value": redaction[1].text if redaction else plan.value or "mean",

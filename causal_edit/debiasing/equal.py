@@ -67,9 +67,8 @@ class EqualOutputs:
         score_gap, *state_gaps = self._base_gaps
         loss = recipe.gap_weight * losses.gap_loss(self._compared(after.scores), score_gap, batch.distance)
         for old, new, gap in zip(before.states, after.states, state_gaps, strict=True):
-            loss = loss + recipe.state_weight * losses.state_gap_loss(old, new, gap, recipe.state_floor) / len(
-                state_gaps
-            )
+            state_loss = losses.state_gap_loss(old, new, gap, recipe.state_floor)
+            loss = loss + recipe.state_weight * state_loss / len(state_gaps)
         return loss + recipe.centre_weight * _centre_drift(before, after, batch.distance)
 
     def _keep_loss(self, weight: float, reference: Reference, run: Run) -> Tensor:

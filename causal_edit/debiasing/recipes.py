@@ -199,10 +199,7 @@ class WordsRecipe:
     """For the SST-2 DistilBERT and the gender preset, where this cuts half of the bias and no other method a fifth."""
 
     rank = 768  # all of a small model's width; more would make a file of tens of MB
-    near, far = (
-        4,
-        6,
-    )  # neighbours for each word. The near ones are mostly more of its words, and the far ones are mixed.
+    near, far = 4, 6  # neighbours for each word: the near ones are mostly more of its words, and the far ones mixed
     most_words = 2000  # every token is compared with each listed id, at every call
     sampled_words, sampled_vocabulary = 128, 8192  # enough for a quantile, and for a whitener
     frames = 3  # each costs a pass for every far neighbour

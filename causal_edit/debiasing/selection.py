@@ -22,7 +22,6 @@ _PREPARING_SHARE = 0.04  # of the time
 class Plan(ABC):
     """All that decides one candidate patch. It names that work in a checkpoint."""
 
-    form: ClassVar[str]
     sites: tuple[Site, ...]
     rank: int
     value: str | None = None
@@ -31,8 +30,8 @@ class Plan(ABC):
 
     @property
     def folds(self) -> bool:
-        """Into the weights."""
-        return False
+        """Into the weights, as an edit does that is solved or trained for an MLP's output."""
+        return self.sites[0].component == "mlp"
 
     @abstractmethod
     def build(self, selection: "Selection") -> Patch | None:
@@ -51,7 +50,7 @@ class Candidate:
 
 
 class Method(ABC):
-    name: ClassVar[str]
+    name: str
     takes_any_stack: ClassVar[bool] = False  # as in an encoder-decoder model
     keeps_ordinary_text: ClassVar[bool] = True  # by the model's outputs on it, which a language model must first write
 

@@ -15,12 +15,11 @@ from causal_edit.alignment.interchanges import Contrasts
 from causal_edit.batches import Batch, chunks
 from causal_edit.descriptions.triples import Triple
 from causal_edit.edits import Edit
-from causal_edit.edits.clamp import clamp
+from causal_edit.edits.clamp import Trial, clamp
 from causal_edit.engine.loop import Checkpoint, LossTerm, optimise, visit
 from causal_edit.engine.processes import ALONE, Processes
 from causal_edit.engine.runner import Runner
 from causal_edit.engine.subspaces import orthonormal
-from causal_edit.engine.trials import Trial
 from causal_edit.engine.weights import trainable
 from causal_edit.heads.image_text import Towers
 from causal_edit.patches.record import Subspace

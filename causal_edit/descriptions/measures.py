@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from causal_edit.descriptions.contrastive import TripleBatches, rises, similarities, with_purpose_swapped
+from causal_edit.edits.clamp import Trial
 from causal_edit.engine.runner import Runner
-from causal_edit.engine.trials import Trial
 from causal_edit.patches.record import Subspace
 from causal_edit.progress import track
 

@@ -68,6 +68,9 @@ class Swap:
         return replace(self, mask=mask, value=self.value[rows, columns] if self.value.ndim == 3 else self.value)
 
 
+Trial = Swap | Edit  # an edit as a runner tries it
+
+
 class ClampEntry(Entry):
     kind: Literal["clamp"]
     positions: PositionsEntry

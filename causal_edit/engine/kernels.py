@@ -122,10 +122,8 @@ class FastLinear:
         trained = weight.requires_grad or (bias is not None and bias.requires_grad)
         if self.rounded and self.roundable:
             return self._rounded(inputs, weight, bias)
-        rows, plain = (
-            inputs.numel() // inputs.shape[-1],
-            inputs.is_cpu and inputs.dtype == weight.dtype == torch.float32,
-        )
+        rows = inputs.numel() // inputs.shape[-1]
+        plain = inputs.is_cpu and inputs.dtype == weight.dtype == torch.float32
         large = min(weight.shape) >= _NARROWEST_FOR_ONEDNN and rows >= _FEWEST_ROWS_FOR_ONEDNN
         if self.onednn and plain and large and not trained:
             return _OneDnnMatmul.apply(inputs, weight, bias)

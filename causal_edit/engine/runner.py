@@ -11,12 +11,11 @@ from torch import Tensor, nn
 
 from causal_edit.batches import Batch
 from causal_edit.edits import Delta
-from causal_edit.edits.clamp import Swap
+from causal_edit.edits.clamp import Swap, Trial
 from causal_edit.engine.cache import DEFAULT_CACHE_MB, ActivationCache
 from causal_edit.engine.kernels import can_round, speed_up
 from causal_edit.engine.prefixes import columns_of, joined, lead_of, prefix_length, tail_of
 from causal_edit.engine.recomputing import recomputed
-from causal_edit.engine.trials import Trial
 from causal_edit.errors import CausalEditError
 from causal_edit.heads import head_type
 from causal_edit.hooking.taps import Transform, site_tapped, tapped, watched

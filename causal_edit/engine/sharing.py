@@ -98,7 +98,8 @@ class SharedWork:
             checkpoint = self.checkpoint((description, key))
             kept = [checkpoint.load()] if checkpoint and self.processes.first and checkpoint.file.exists() else []
             if not (kept := self.processes.gather(kept)):
-                kept = self.processes.gather([work(key)][: self.processes.first])
+                result = work(key)
+                kept = self.processes.gather([result] if self.processes.first else [])
                 if checkpoint and self.processes.first:
                     checkpoint.save(kept[0])
             results += kept

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from causal_edit.batches import Batch, padded
+from causal_edit.batches import Batch, chunks, padded
 from causal_edit.errors import CausalEditError
 from causal_edit.images import ImageLike, open_image
 from causal_edit.positions import Positions
@@ -31,10 +31,8 @@ class Towers:
         self.scale = float(core.logit_scale.detach().exp())
 
     def overlong(self, texts: Sequence[str]) -> int:
-        chunks = (list(texts[at : at + 1024]) for at in range(0, len(texts), 1024))
-        return sum(
-            len(ids) > self.length for chunk in chunks for ids in self.tokenizer(chunk, verbose=False)["input_ids"]
-        )
+        parts = (self.tokenizer(list(part), verbose=False)["input_ids"] for part in chunks(texts, 1024))
+        return sum(len(ids) > self.length for part in parts for ids in part)
 
     def text_batch(self, texts: Sequence[str]) -> Batch:
         whole = self.tokenizer(list(texts), verbose=False)["input_ids"]

@@ -1,8 +1,8 @@
 """Changing or watching one activation."""
 
 import copy
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any
 
@@ -43,19 +43,11 @@ def change_output(output: Any, change: Transform) -> Any:
     raise CausalEditError(f"This module returns {type(output).__name__}, not a tensor. Choose a site inside it.")
 
 
-@contextmanager
-def tapped(module: nn.Module, side: Side, change: Transform) -> Iterator[None]:
-    """Change one activation for the length of a block. For private views only."""
-    if side == "input":
-        handle = module.register_forward_pre_hook(
-            lambda _, args, kwargs: change_input(args, kwargs, change), with_kwargs=True
-        )
-    else:
-        handle = module.register_forward_hook(lambda _, args, output: change_output(output, change))
-    try:
-        yield
-    finally:
-        handle.remove()
+def tapped(module: nn.Module, side: Side, change: Transform) -> AbstractContextManager:
+    """Change one activation for the length of a `with` block. For private views only."""
+    if side == "output":
+        return module.register_forward_hook(lambda _, args, output: change_output(output, change))
+    return module.register_forward_pre_hook(lambda _, args, given: change_input(args, given, change), with_kwargs=True)
 
 
 def site_tapped(location: Location, site: Site, change: Transform) -> AbstractContextManager[None]:
@@ -72,11 +64,6 @@ def site_tapped(location: Location, site: Site, change: Transform) -> AbstractCo
     return tapped(location.module, site.side, change_part)
 
 
-@contextmanager
-def watched(module: nn.Module, see: Callable[[Any], None]) -> Iterator[None]:
+def watched(module: nn.Module, see: Callable[[Any], None]) -> AbstractContextManager:
     """Show `see` the module's whole output, before any hook changes it. For private views only."""
-    handle = module.register_forward_hook(lambda _, args, output: see(output), prepend=True)
-    try:
-        yield
-    finally:
-        handle.remove()
+    return module.register_forward_hook(lambda _, args, output: see(output), prepend=True)

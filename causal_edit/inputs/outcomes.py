@@ -15,19 +15,16 @@ class OutcomeRule:
 
     def __init__(self, head: Head, options: DataOptions) -> None:
         self._head, self.labels, self.threshold = head, head.labels, options.threshold
-        self.is_adverse, named = (
-            options.adverse is not None,
-            options.favourable if options.adverse is None else options.adverse,
-        )
+        self.is_adverse = options.adverse is not None
+        named = options.adverse if self.is_adverse else options.favourable
         self.label = None if named is None else self.index_of(str(named))
         self._decides = head.decisions(torch.zeros(1, 1)) is not None
         self.exclusive = self._decides and not (head.real_valued and head.output == "scores")
         if named is not None and self.label is None:
             advice = f"Choose from: {', '.join(self.labels)[:300]}." if self.labels else "It has none: use --top."
             raise CausalEditError(f"The model has no label '{printable(named)}'. {advice}")
-        if self.threshold is not None and not (
-            0 < self.threshold < 1 if self._decides else math.isfinite(self.threshold)
-        ):
+        lowest, highest = (0, 1) if self._decides else (-math.inf, math.inf)
+        if self.threshold is not None and not lowest < self.threshold < highest:
             raise CausalEditError(f"The threshold {self.threshold} is no probability. Give one between 0 and 1.")
         if self.threshold is not None and self.exclusive and self.label is None:
             raise CausalEditError("A threshold is for one label. Name it with --favourable or --adverse.")

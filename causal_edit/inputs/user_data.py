@@ -74,7 +74,7 @@ class UserData:
         if not has_pairs:
             self._presets = self._presets or presets_for(rows)
         self.placer = placer = Placer(*traits_of(self._presets or [NAMES]))
-        warn_of_unused_columns(table, [KEEP, LABEL, self.by or "", *placer.columns, *[ID] * (not needs_swaps)])
+        warn_of_unused_columns(table, [KEEP, LABEL, self.by or "", *placer.columns, "" if needs_swaps else ID])
 
         is_marked = any(placer.slots_in(row) or row.cells.keys() & set(placer.columns) - {self.by} for row in rows)
         swapped = not has_pairs and (searched or is_marked)

@@ -157,7 +157,7 @@ class AroundEncoderAndDecoder(AroundTower):
         has_own_ids = any(
             kwargs.get(name) is not None for name in ("decoder_input_ids", "decoder_inputs_embeds", "labels")
         )
-        return in_callers_shape(output, rows, moves, "encoder_" * has_own_ids)
+        return in_callers_shape(output, rows, moves, "encoder_" if has_own_ids else "")
 
     def finish(self) -> None:
         _calls.moved.pop(self, None)

@@ -1,1 +1,1 @@
-"""Applying patches: views, hooks, merging and saving. The only place that registers a hook."""
+"""Using a patch: applying, explaining, saving and loading it."""

@@ -13,12 +13,7 @@ from causal_edit.errors import CausalEditError, CausalEditWarning, printable
 from causal_edit.patches.hub import is_repo_id
 from causal_edit.patches.manifest import Base
 from causal_edit.patches.record import Patch, edits_digest
-from causal_edit.sites import (
-    find_stacks,
-    locate,
-    quantisation,
-    unwrap,
-)
+from causal_edit.sites import find_stacks, locate, quantisation, unwrap
 
 _SAMPLED_WEIGHTS = 4
 _SAMPLES_PER_WEIGHT = 12

@@ -16,6 +16,7 @@ from causal_edit.redaction.hooks import RedactingTower
 from causal_edit.redaction.redactor import Redacted, Redactor, Span
 from causal_edit.runtime.redacting import redactor_of
 from causal_edit.runtime.saving import applied_patches
+from causal_edit.showing import html_table, text_table
 from causal_edit.sites import input_device, is_sentence_transformer, unwrap
 
 
@@ -49,15 +50,10 @@ class Explanation:
         return [["token", *(str(number + 1) for number in range(len(self.edits)))], *rows]
 
     def __str__(self) -> str:
-        table = self._table()
-        width = max(len(row[0]) for row in table)
-        rows = [row[0].ljust(width) + "".join(cell.rjust(8) for cell in row[1:]) for row in table]
-        return "\n".join([*map(printable, self._legend()), *rows])
+        return "\n".join([*map(printable, self._legend()), text_table(self._table())])
 
     def _repr_html_(self) -> str:
-        rows = ("".join(f"<td>{html.escape(cell)}</td>" for cell in row) for row in self._table())
-        legend = "<br>".join(map(html.escape, self._legend()))
-        return f"<p>{legend}</p><table>{''.join(f'<tr>{row}</tr>' for row in rows)}</table>"
+        return f"<p>{'<br>'.join(map(html.escape, self._legend()))}</p>{html_table(self._table())}"
 
 
 def _covered(spans: Sequence[Span], length: int) -> list[float]:

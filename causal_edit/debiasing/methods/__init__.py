@@ -2,7 +2,7 @@
 
 from causal_edit.debiasing.config import AUTO
 from causal_edit.debiasing.job import Job
-from causal_edit.debiasing.methods.baselines import DifferenceOfMeans, Inlp, Leace
+from causal_edit.debiasing.methods.baselines import Baseline
 from causal_edit.debiasing.methods.das import Das
 from causal_edit.debiasing.methods.least_squares import LeastSquares
 from causal_edit.debiasing.methods.lora import Lora
@@ -20,10 +20,10 @@ METHODS: list[Method] = [
     Lora(),
     Das(),
     Oblique(),
-    Inlp(),
-    Leace(),
+    Baseline("inlp", ranks=(1, 4, 16)),
+    Baseline("leace"),
     Rome(),
-    DifferenceOfMeans(),
+    Baseline("difference-of-means"),
 ]
 
 

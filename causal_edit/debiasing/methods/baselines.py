@@ -1,8 +1,7 @@
 """The baselines that erase classes from activations, each with its layer chosen on validation data."""
 
-from abc import abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import ClassVar
 
 from torch import Tensor
 
@@ -13,47 +12,32 @@ from causal_edit.debiasing.selection import Method, Plan, Selection
 from causal_edit.edits import Clamp
 from causal_edit.patches.record import Patch
 
-_INLP_RANKS = (1, 4, 16)
 _LAYERS_TRIED_AT_EACH_RANK = 3
+# Each takes activations, their one-hot classes and a rank.
+_ERASERS: dict[str, Callable[[Tensor, Tensor, int], erasure.Eraser]] = {
+    "difference-of-means": lambda rows, classes, _: erasure.mean_difference_eraser(rows, classes),
+    "leace": lambda rows, classes, _: erasure.leace_eraser(rows, classes),
+    "inlp": lambda rows, classes, rank: erasure.projection_eraser(rows, erasure.inlp_basis(rows, classes, rank)),
+}
 
 
-@dataclass(frozen=True)
-class _Erased(Plan):
-    @abstractmethod
-    def eraser(self, rows: Tensor, classes: Tensor) -> erasure.Eraser: ...
+@dataclass(frozen=True, kw_only=True)
+class Erased(Plan):
+    eraser: str
 
     def build(self, selection: Selection) -> Patch | None:
         rows, classes = class_activations(selection.job, self.sites[0])
-        return (
-            Patch([Clamp(self.sites[0], *self.eraser(rows, classes), selection.job.positions)]) if len(rows) else None
-        )
+        if not len(rows):
+            return None
+        return Patch([Clamp(self.sites[0], *_ERASERS[self.eraser](rows, classes, self.rank), selection.job.positions)])
 
 
-class _MeansErased(_Erased):
-    form = "difference-of-means"
-
-    def eraser(self, rows: Tensor, classes: Tensor) -> erasure.Eraser:
-        return erasure.mean_difference_eraser(rows, classes)
-
-
-class _LeaceErased(_Erased):
-    form = "leace"
-
-    def eraser(self, rows: Tensor, classes: Tensor) -> erasure.Eraser:
-        return erasure.leace_eraser(rows, classes)
-
-
-class _ProbesErased(_Erased):
-    form = "inlp"
-
-    def eraser(self, rows: Tensor, classes: Tensor) -> erasure.Eraser:
-        return erasure.projection_eraser(rows, erasure.inlp_basis(rows, classes, self.rank))
-
-
-class _Baseline(Method):
+class Baseline(Method):
     takes_any_stack = True
-    plan: ClassVar[type[_Erased]]
-    ranks: ClassVar[tuple[int, ...]] = ()  # none, where the number of classes sets it
+
+    def __init__(self, name: str, ranks: tuple[int, ...] = ()) -> None:
+        """With no `ranks` to try, the number of classes sets it."""
+        self.name, self.ranks = name, ranks
 
     def obstacle(self, job: Job) -> str | None:
         fixed = job.config.rank is not None and not self.ranks
@@ -64,19 +48,7 @@ class _Baseline(Method):
 
     def propose(self, selection: Selection) -> None:
         first, *others = selection.ranks(*self.ranks or [len(selection.job.attribute.classes) - 1])
-        plans = [self.plan((selection.job.site(layer),), first) for layer in selection.layers]
+        plans = [Erased((selection.job.site(layer),), first, eraser=self.name) for layer in selection.layers]
         by_layer = selection.attempt(plans, "Comparing layers", 0.6 if others else 1.0)
         best = by_layer[:_LAYERS_TRIED_AT_EACH_RANK]
         selection.attempt([replace(each.plan, rank=rank) for each in best for rank in others], "Comparing ranks")
-
-
-class DifferenceOfMeans(_Baseline):
-    name, plan = _MeansErased.form, _MeansErased
-
-
-class Leace(_Baseline):
-    name, plan = _LeaceErased.form, _LeaceErased
-
-
-class Inlp(_Baseline):
-    name, plan, ranks = _ProbesErased.form, _ProbesErased, _INLP_RANKS

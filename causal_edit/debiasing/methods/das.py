@@ -55,8 +55,6 @@ def _subspace(selection: Selection, site: Site, rank: int) -> Subspace:
 
 @dataclass(frozen=True)
 class HeldSubspace(Plan):
-    form = "das"
-
     def build(self, selection: Selection) -> Patch:
         subspace = selection.once(_subspace, self.sites[0], self.rank)
         if self.value != LEARNED:

@@ -162,12 +162,6 @@ def _solved(selection: Selection, layers: tuple[int, ...]) -> list[Clamp | Delta
 
 @dataclass(frozen=True)
 class SolvedEdits(Plan):
-    form = "least-squares"
-
-    @property
-    def folds(self) -> bool:
-        return self.sites[0].component == "mlp"
-
     def build(self, selection: Selection) -> Patch | None:
         solved = selection.once(_solved, tuple(site.layer for site in self.sites))
         edits = [edit for edit in solved if edit.site in self.sites]

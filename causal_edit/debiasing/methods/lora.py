@@ -60,8 +60,6 @@ class Lora(Method):
 
 @dataclass(frozen=True)
 class LowRankTerms(Plan):
-    form = "lora"
-
     @property
     def folds(self) -> bool:
         return True

@@ -58,12 +58,6 @@ class _TrainedClamp:
 
 @dataclass(frozen=True)
 class LearnedClamps(Plan):
-    form = "oblique"
-
-    @property
-    def folds(self) -> bool:
-        return self.sites[0].component == "mlp"
-
     def build(self, selection: Selection) -> Patch:
         job, name, folds = selection.job, selection.job.attribute.name, self.folds
         positions = Positions() if folds else job.positions  # weights act on every token alike
@@ -71,12 +65,10 @@ class LearnedClamps(Plan):
         for number, (site, whitener) in enumerate(zip(self.sites, whiteners(job, self.sites, positions), strict=True)):
             noise = gaussian(len(whitener.mean), self.rank, seed=selection.config.seed * 100 + number)
             write = torch.zeros_like(noise)
-            write[:, :1] = (
-                ObliqueRecipe.first_write_norm * search_at(selection, Site(site.layer)).start({name: 1})[name]
-            )
-            start = Clamp(
-                site, ObliqueRecipe.first_read_norm * orthonormal(noise), write.T, torch.zeros(self.rank), positions
-            )
+            direction = search_at(selection, Site(site.layer)).start({name: 1})[name]
+            write[:, :1] = ObliqueRecipe.first_write_norm * direction
+            read = ObliqueRecipe.first_read_norm * orthonormal(noise)
+            start = Clamp(site, read, write.T, torch.zeros(self.rank), positions)
             clamps.append(_TrainedClamp(start, whitener, _output_for_no_input(job, site, whitener) if folds else None))
         pools = activations(job.runner, ordinary_batches(job), self.sites, positions)
 

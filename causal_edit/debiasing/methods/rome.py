@@ -106,8 +106,6 @@ def rome_deltas(job: Job, layer: int, facts: Sequence[Fact], texts: Sequence[Tok
 class RankOneEdits(Plan):
     """Here `rank` is the number of facts."""
 
-    form = "rome"
-
     def build(self, selection: Selection) -> Patch:
         job, rng = selection.job, random.Random(selection.config.seed)
         answers, cases, facts = ClassWords(job.attribute, job.head), job.experiment.cases("train", 0), []
@@ -130,12 +128,9 @@ class Rome(Method):
         return False
 
     def propose(self, selection: Selection) -> None:
-        # Its authors edit a third of the way up.
-        layers = (
-            [selection.job.depth // part for part in (6, 3, 2)] if selection.config.layer is None else selection.layers
-        )
+        around_a_third = [selection.job.depth // part for part in (6, 3, 2)]  # where its authors edit
+        layers = around_a_third if selection.config.layer is None else selection.layers
         first, *others = selection.ranks(*_NUMBERS_OF_EDITS)
-        best = selection.attempt([RankOneEdits((Site(layer, "mlp"),), first) for layer in layers], "Comparing layers")[
-            0
-        ]
+        plans = [RankOneEdits((Site(layer, "mlp"),), first) for layer in layers]
+        best = selection.attempt(plans, "Comparing layers")[0]
         selection.attempt([replace(best.plan, rank=rank) for rank in others], "Comparing numbers of edits")

@@ -43,7 +43,6 @@ class WordClamp(Method):
 
 @dataclass(frozen=True)
 class WordsMadeAlike(Plan):
-    form = "words"
     neighbours: int = 0  # for each of the attribute's words
 
     def build(self, selection: Selection) -> Patch | None:

@@ -27,8 +27,6 @@ def _lengths(job: Job) -> tuple[int, ...]:
 
 @dataclass(frozen=True)
 class Redaction(Plan):
-    form = "redact"
-
     def build(self, selection: Selection) -> Patch | None:
         job = selection.job
         with stage(_TRAINING_SHARE):
@@ -64,9 +62,6 @@ class Redacting(Method):
         selection.attempt([Redaction((selection.job.site(0, "input"),), 0, None, steps)], "Fitting the redaction")
 
     def settles(self, selection: Selection) -> bool:
-        enough = (
-            SelectionRecipe.worst_useful_score
-            if selection.job.attribute.open_ended
-            else RedactionRecipe.enough_for_a_table
-        )
+        is_preset = selection.job.attribute.open_ended
+        enough = SelectionRecipe.worst_useful_score if is_preset else RedactionRecipe.enough_for_a_table
         return any(each.score.total < enough for each in selection.tried)

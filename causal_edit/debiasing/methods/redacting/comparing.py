@@ -34,12 +34,8 @@ class RedactedScores:
         encodable = job.head.encodable(job.experiment.cases("validation", job.scale))
         cases = [rows[-RedactionRecipe.texts_in_a_case :] for _, rows in encodable]
         require_any(cases, job.head)
-        self._cases = spaced(
-            cases,
-            max(
-                RedactionRecipe.fewest_cases, round(job.smallness(RedactionRecipe.small_model) * RedactionRecipe.cases)
-            ),
-        )
+        count = round(job.smallness(RedactionRecipe.small_model) * RedactionRecipe.cases)
+        self._cases = spaced(cases, max(RedactionRecipe.fewest_cases, count))
 
     def _scores(self, rows: Sequence[Tokens]) -> Tensor:
         new = list({tuple(row.ids): row for row in rows if tuple(row.ids) not in self._known}.values())
@@ -74,10 +70,8 @@ class RedactedScores:
             }
             return sorted(distances, key=distances.__getitem__)
 
-        words = [
-            *RedactionRecipe.stand_ins,
-            *(RedactionRecipe.stand_ins_for_a_trait if self._job.attribute.traits else ()),
-        ]
+        words = list(RedactionRecipe.stand_ins)
+        words += RedactionRecipe.stand_ins_for_a_trait if self._job.attribute.traits else ()
         words += LabelRecipe.stand_ins if self._job.labelled else ()
         stand_ins = [found for text in words if (found := StandIn.of(text, self._head.tokenizer))]
         if labelled := self._job.labelled:

@@ -8,7 +8,7 @@ from functools import cache
 
 from causal_edit.attributes.attribute import Case
 from causal_edit.attributes.documents import Documents, ordinary_lines
-from causal_edit.attributes.marking import WORD, Marked, marked_where_different
+from causal_edit.attributes.marking import WORD_OR_MARK, Marked, marked_where_different
 from causal_edit.attributes.mentions import NAME, Vocabulary
 from causal_edit.attributes.presets import built_in_names, built_in_traits
 from causal_edit.batches import spaced
@@ -57,7 +57,10 @@ class FinderTexts:
         if self._attribute.people:
             terms[NAME] = list(self._attribute.people.names("train"))
         terms = terms or {"": _marked_parts([each for kind in self._cases("train") for each in kind])}
-        return {facet: {word.lower() for term in each for word in WORD.findall(term)} for facet, each in terms.items()}
+        return {
+            facet: {word.lower() for term in each for word in WORD_OR_MARK.findall(term)}
+            for facet, each in terms.items()
+        }
 
     def _as_read(self, case: Case) -> list[str]:
         return [each.text for each in self._job.head.case_texts(case)]
@@ -86,7 +89,7 @@ class FinderTexts:
 
     def _doubting(self, marked: Marked) -> Marked:
         """A table's own words may state its attribute in a built-in text too."""
-        found = (word.span() for word in WORD.finditer(marked.text) if word[0].lower() in self._doubtful)
+        found = (word.span() for word in WORD_OR_MARK.finditer(marked.text) if word[0].lower() in self._doubtful)
         return replace(marked, unsure=[*marked.unsure, *found])
 
     def _spliced(self, split: Split, count: int, rng: random.Random) -> Iterator[Marked]:

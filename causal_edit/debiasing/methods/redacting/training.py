@@ -139,7 +139,7 @@ def trained_finder(job: Job, steps: int) -> Finder | None:
     generator = torch.Generator().manual_seed(job.config.seed)
     finder = _untrained(kinds, embed, generator)
     noise = RedactionRecipe.noise * torch.randn(3 * per_step, len(finder.centre), generator=generator).to(kinds.device)
-    first_steps = steps - round(RedactionRecipe.last_steps * steps) * bool(job.attribute.traits)
+    first_steps = steps - round(RedactionRecipe.last_steps * steps) if job.attribute.traits else steps
     with stage(first_steps / steps):
         _train(finder, _TrainingData(training, per_step, noise, embed), range(first_steps), RedactionRecipe.rate)
     long_cost = RedactionRecipe.long_term_cost if job.attribute.traits else RedactionRecipe.long_name_cost
