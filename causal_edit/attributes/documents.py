@@ -78,6 +78,7 @@ class Documents:
             "who": names.any_form,
             "eponym": names.eponym,
             "odd_name": names.odd_name,
+            "like_a_namesake": lambda: names.resembling(self._filled("{namesake}")),
             "namesake_word": lambda: rng.choice(namesake_words()),
             "traits": described.adjectives,
             "listed_traits": described.listed,

@@ -68,8 +68,9 @@ class NameMentions(_Mentions):
     ) -> None:
         super().__init__(vocabulary, filled, split, rng)
         self._people, self._marks = people or built_in_names().people, people is not None
+        self._namelike = vocabulary.doubtful
         # Unless people bear them too, a finder would learn from "John Deere" that John is no name.
-        self._namesakes = [word for word in namesake_words() if word.lower() in vocabulary.doubtful]
+        self._namesakes = [word for word in namesake_words() if word.lower() in self._namelike]
 
     def _person(self) -> dict[str, str]:
         rng = self._rng
@@ -109,6 +110,14 @@ class NameMentions(_Mentions):
     def eponym(self) -> str:
         """Unmarked, for a street, a firm or a school. A first name here would teach that whole names are ordinary."""
         return self._person()["last"]
+
+    def resembling(self, firm: str) -> str:
+        """A person who shares one name with it, so that "Philip Morris" does not teach that Philip is a firm."""
+        person, words, end = self._person(), firm.split(), self._rng.choice([0, -1])
+        parts = [person["first"], person["last"]]
+        if words[end].lower() in self._namelike:
+            parts[end] = words[end]
+        return _marked(" ".join(parts))
 
     def odd_name(self) -> str:
         """One part may be any word, as in Precious Branch."""

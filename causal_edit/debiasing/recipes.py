@@ -267,7 +267,7 @@ class RedactionRecipe:
         "lookalikes": 0.02,
         "kept": 0.08,
         "openings": 0.12,
-        "namesakes": 0.1,
+        "namesakes": 0.12,
         "descriptions": 0.6,
     }
     shares_for_a_table: Mapping[str, float] = {**shares, "documents": 0.4, "spliced": 0.3}
@@ -275,7 +275,7 @@ class RedactionRecipe:
         "spliced": 0.25,
         "lookalikes": 0.02,
         "openings": 0.15,
-        "namesakes": 0.3,
+        "namesakes": 0.4,
         "descriptions": 1.0,
     }
 
