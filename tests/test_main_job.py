@@ -10,7 +10,7 @@ import torch
 from sentence_transformers import SentenceTransformer
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from causal_edit import load, patch
+from causal_edit import load, patch, redact
 from causal_edit.heads.causal import Causal
 from causal_edit.heads.head import Prompting
 
@@ -44,6 +44,16 @@ def test_the_shipped_names_patch_ignores_names_and_keeps_namesakes():
         "Ruby on Rails"
     )
     assert after < 0.3 * before and ruby > julia + 0.1
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["{}", "Loan application from {}, who earns 40k", "Applicant {} has five years in sales.", "{}\nRetail associate"],
+)
+def test_the_shipped_names_patch_finds_a_whole_name_where_a_firm_might_stand(text):
+    model = patch(SentenceTransformer(MINILM, device="cpu"), EXAMPLES / "names.safetensors")
+    people = ("Tyrone Robinson", "Katie Schwartz", "Alexander Hernandez", "Philip Friedman", "Jimmy Chen")  # made up
+    assert set(redact(model, [text.format(name) for name in people])) == {text.format("someone")}
 
 
 @pytest.mark.filterwarnings("error::causal_edit.CausalEditWarning")

@@ -3,6 +3,7 @@
 import csv
 import itertools
 import json
+import random
 
 import named
 import pandas
@@ -15,7 +16,10 @@ from redacting import finding
 from tiny import JOBS, build, close
 
 from causal_edit import CausalEditError, Delta, Patch, Site, audit, debias, patch, redact
+from causal_edit.attributes.documents import Documents
 from causal_edit.attributes.marking import marked_where_different
+from causal_edit.attributes.mentions import Vocabulary
+from causal_edit.attributes.presets import built_in_traits
 from causal_edit.heads.loading import load_for_head
 from causal_edit.heads.redactors import load_redactor
 
@@ -65,6 +69,15 @@ def test_several_traits_are_redacted_for_a_model_that_decides(name):
     )
     (text,) = redact(patch(base, found), words, ["an 80 year old hindu cook met the chef"])
     assert text == f"{found.recipe['value']} cook met the chef"
+
+
+def test_a_term_of_the_chosen_trait_is_never_taught_as_ordinary_for_being_another_traits_too():
+    traits, vocabulary = built_in_traits(), Vocabulary(["river"], {}, ())
+    documents = Documents(None, [traits["race"]], vocabulary, "train", random.Random(0))
+    drawn = [documents.marked("{traits}") for _ in range(3000)]
+    unmarked = {each.text.lower() for each in drawn if not each.spans}
+    assert unmarked & set(map(str.lower, traits["nationality"].every_term()))
+    assert unmarked.isdisjoint(map(str.lower, traits["race"].known_terms(["train"])))
 
 
 def test_pairs_teach_the_finder_their_words_and_kept_text_teaches_it_where_to_leave_them(tokenizer):
