@@ -76,7 +76,7 @@ def test_the_hiring_tutorial_fails_the_model_and_passes_the_patch(follow):
     Path("names.safetensors").write_bytes((ROOT / "examples" / "names.safetensors").read_bytes())
     statuses, printed = follow("docs/tutorials/hiring.md", {}, skipped=("debias",))
     assert statuses == [0, GATE_FAILED, 0] and "12 of 12 texts would be swapped" in printed
-    assert "Tungsten" in Path("after.html").read_text(encoding="utf-8")  # a built-in text's words need no --quote
+    assert "permafrost" in Path("after.html").read_text(encoding="utf-8")  # a built-in text's words need no --quote
 
 
 def test_the_moderation_tutorial(follow, tmp_path):

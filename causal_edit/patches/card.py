@@ -3,13 +3,11 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from causal_edit.errors import printable
 from causal_edit.patches.hub import is_repo_id
-
-if TYPE_CHECKING:
-    from causal_edit.patches.record import Patch
+from causal_edit.patches.manifest import Base, Figure
 
 GENERAL_LIMIT = "A patch changes what was measured, on the base model named here. It does not make a model unbiased."
 HERE = "THIS_FOLDER"  # in an export's card, until a push puts the repository's name in its place
@@ -28,6 +26,23 @@ class Packaging:
     tags: tuple[str, ...] = ()
 
 
+class Described(Protocol):
+    """What the words are made from. `Patch` has all of it, and imports this module."""
+
+    @property
+    def edits(self) -> Sequence[object]: ...
+    @property
+    def base(self) -> Base: ...
+    @property
+    def alignments(self) -> Sequence[Any]: ...
+    @property
+    def recipe(self) -> Mapping[str, Any]: ...
+    @property
+    def audit(self) -> Sequence[Figure]: ...
+    @property
+    def limits(self) -> Sequence[str]: ...
+
+
 def markdown_text(text: object) -> str:
     """Text that stays text in Markdown: no tags, links, tables or emphasis."""
     # Bare addresses become links too, unless their punctuation is an entity.
@@ -39,18 +54,18 @@ def number(value: float) -> str:
     return f"{value:.3g}" if abs(value) < 10 else f"{value:.2f}"
 
 
-def edit_lines(patch: "Patch") -> list[str]:
+def edit_lines(patch: Described) -> list[str]:
     lines = [str(edit) for edit in patch.edits[:_MOST_EDITS_LISTED]]
     if len(patch.edits) > _MOST_EDITS_LISTED:
         lines.append(f"... and {len(patch.edits) - _MOST_EDITS_LISTED} more edits")
     return lines
 
 
-def _recipe_lines(patch: "Patch") -> list[str]:
+def _recipe_lines(patch: Described) -> list[str]:
     return [f"{key}: {value}" for key, value in sorted(patch.recipe.items()) if not isinstance(value, list | dict)]
 
 
-def _figure_rows(patch: "Patch") -> list[tuple[str, str, str]]:
+def _figure_rows(patch: Described) -> list[tuple[str, str, str]]:
     rows = []
     for figure in patch.audit:
         interval = f" [{number(figure.low)}, {number(figure.high)}]" if figure.low < figure.high else ""
@@ -58,7 +73,7 @@ def _figure_rows(patch: "Patch") -> list[tuple[str, str, str]]:
     return rows
 
 
-def summary(patch: "Patch") -> list[str]:
+def summary(patch: Described) -> list[str]:
     base = patch.base
     made_for = f"{base.id or 'an unnamed model'} ({base.model_type or 'any architecture'})"
     sections = {
@@ -79,7 +94,7 @@ def _bullets(title: str, lines: Sequence[str]) -> list[str]:
     return [f"## {title}", "", *(f"- {markdown_text(line)}" for line in lines), ""] if lines else []
 
 
-def _patch_sections(patch: "Patch") -> list[str]:
+def _patch_sections(patch: Described) -> list[str]:
     figures = [f"| {' | '.join(map(markdown_text, row))} |" for row in _figure_rows(patch)]
     table = ["| Measure | Before | After [95% interval] |", "|---|---|---|", *figures]
     return [
@@ -99,7 +114,7 @@ def _opening(title: str, base: str | None, packaging: Packaging, data: Mapping[s
     return ["---", metadata, "---", "", f"# {title}", "", f"```{packaging.language}", packaging.code, "```", ""]
 
 
-def model_card(patch: "Patch", repo_id: str) -> str:
+def model_card(patch: Described, repo_id: str) -> str:
     code = f'from causal_edit import patch\n\nmodel = patch(base, "{repo_id}")'
     title = f"A causal-edit patch for {markdown_text(patch.base.id or 'a PyTorch model')}"
     opening = _opening(title, patch.base.id, Packaging("", "causal-edit", "adapter", code), {})
@@ -107,7 +122,7 @@ def model_card(patch: "Patch", repo_id: str) -> str:
 
 
 def export_card(
-    patches: Sequence["Patch"],
+    patches: Sequence[Described],
     packaging: Packaging,
     base: str | None,
     findings: Sequence[str],
