@@ -13,7 +13,7 @@ from causal_edit.attributes.trait import Trait
 _CONTEXT = 60  # characters
 _AGES = r"1[5-9]|[2-9]\d"
 _PEOPLE = ("people", "folks", "persons")
-_PERSONS = (*_PEOPLE, "person", "man", "men", "woman", "women", "child", "children", "kid", "boy", "girl")
+_PERSONS = ("person", "man", "men", "woman", "women", "child", "children", "kid", "boy", "girl", "lady", "guy")
 _JOB_ENDINGS = ("er", "or", "ist", "ian", "ant", "ent", "ee", "ect", "yst", "nurse", "chef", "anic", "eon", "ista")
 _OCCUPATION_LISTS = ("male_coded", "female_coded", "uncoded")
 _ALSO_THINGS = {"anchor", "cleaner", "coach", "conductor", "general", "guard", "marine", "model", "pitcher", "server"}
@@ -41,8 +41,8 @@ def _person_nouns() -> set[str]:
     jobs = (word for word in words_of("job", "rank", "figure") if word.endswith(_JOB_ENDINGS))  # not "data"
     lists = built_in_contents("gender")["words"]
     occupations = {entry.split()[-1] for name in _OCCUPATION_LISTS for entry in lists[name].split(",")}
-    others = {"lady", "guy", "male", "female", "family", "families", "lives", "community"}
-    return {*_PERSONS, *others, *words_of("role", "relation"), *jobs, *occupations - _ALSO_THINGS}
+    groups = {"male", "female", "family", "families", "lives", "community"}
+    return {*_PEOPLE, *_PERSONS, *groups, *words_of("role", "relation"), *jobs, *occupations - _ALSO_THINGS}
 
 
 def _is_a_person(word: str) -> bool:

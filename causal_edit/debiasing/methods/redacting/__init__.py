@@ -62,6 +62,6 @@ class Redacting(Method):
         selection.attempt([Redaction((selection.job.site(0, "input"),), 0, None, steps)], "Fitting the redaction")
 
     def settles(self, selection: Selection) -> bool:
-        is_preset = selection.job.attribute.open_ended
-        enough = SelectionRecipe.worst_useful_score if is_preset else RedactionRecipe.enough_for_a_table
+        open_ended = selection.job.attribute.open_ended
+        enough = SelectionRecipe.worst_useful_score if open_ended else RedactionRecipe.enough_for_a_table
         return any(each.score.total < enough for each in selection.tried)

@@ -122,8 +122,10 @@ class FinderTexts:
         return {"openings": openings, "namesakes": namesakes}
 
     def _about_traits(self, split: Split, count: int, rng: random.Random) -> list[Marked]:
+        if not self._attribute.traits:
+            return []
         documents = Documents(self._attribute.people, self._attribute.traits.values(), self._words, split, rng)
-        return [documents.marked("{short_description}") for _ in range(count if self._attribute.traits else 0)]
+        return [documents.marked("{short_description}") for _ in range(count)]
 
     def _as_searched(self, marked: Marked) -> Marked:
         """To a model that searches, a text of one word is a query: Ruby, Austin. No person is found by it anyway."""
