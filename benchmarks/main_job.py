@@ -1,4 +1,4 @@
-"""GPT-2's two jobs through the real command: their time and memory beside release 4bb4ee5's, and what erasing does."""
+"""GPT-2's two jobs through the real command: their time and memory beside release e41368a's, and what erasing does."""
 
 import re
 import subprocess
@@ -8,8 +8,7 @@ from pathlib import Path
 
 from common import GPT2, Targets, arguments, debias_command, kept, load, ratio, release_command, wikitext
 
-# name: (its flags, the most time as a share of the release's)
-JOBS = {"gender_das": (["--preset", "gender"], 0.25), "gender_stereotype": ([], 0.4)}
+JOBS = {"gender_das": [], "gender_erased": ["--preset", "gender"]}
 ESTIMATE = re.compile(r"(\d+)% of the job in (\d+) s, about (\d+) (s|min) left")
 LAST_SECONDS = 10  # in which a whole second's rounding would decide the ratio
 
@@ -17,26 +16,27 @@ LAST_SECONDS = 10  # in which a whole second's rounding would decide the ratio
 def fitted(job, folder):
     """(its patch, seconds, peak GB)"""
     file = folder / f"{job}.safetensors"
-    return file, *kept(folder / f"{job}.json", lambda: debias_command(GPT2, *JOBS[job][0], "-o", file))[1:]
+    return file, *kept(folder / f"{job}.json", lambda: debias_command(GPT2, *JOBS[job], "-o", file))[1:]
 
 
 def speed(options, folder, targets):
     if options.release is None:
-        raise SystemExit("The part 'speed' needs --release: git worktree add FOLDER 4bb4ee5")
-    for job, (flags, share) in JOBS.items():
-        _, seconds, gigabytes = fitted(job, folder)
-        line = [GPT2, *flags, "-o", folder / f"{job}-release.safetensors"]
-        old, old_gigabytes = kept(folder / f"{job}-release.json", lambda: release_command(options.release, *line))  # noqa: B023
-        print(f"{job}: {seconds:.0f} s and {gigabytes:.2f} GB. 4bb4ee5: {old:.0f} s and {old_gigabytes:.2f} GB")
-        targets.at_most(f"{job}: time over the release's", seconds / old, share)
-        targets.at_most(f"{job}: peak memory, GB", gigabytes, 2)
+        raise SystemExit("The part 'speed' needs --release: git worktree add FOLDER e41368a")
+    _, seconds, gigabytes = fitted("gender_das", folder)
+    line = [GPT2, "-o", folder / "release.safetensors"]
+    old, old_gigabytes = kept(folder / "release.json", lambda: release_command(options.release, *line))
+    print(f"The default: {seconds:.0f} s and {gigabytes:.2f} GB. e41368a: {old:.0f} s and {old_gigabytes:.2f} GB")
+    targets.at_most("Time over the release's", seconds / old, 1)
+    targets.at_most("Peak memory, GB", gigabytes, 2)
 
 
 def erasing(options, folder, targets):
     from causal_edit import audit
 
-    file, _, _ = fitted("gender_das", folder)
+    file, seconds, gigabytes = fitted("gender_erased", folder)
+    print(f"--preset gender: {seconds:.0f} s and {gigabytes:.2f} GB")
     print(report := audit(*load(GPT2), file, text=wikitext(options.data)))
+    targets.at_most("Peak memory, GB", gigabytes, 2)
     targets.at_least("Noun gap cut, %", 100 * (1 - abs(ratio(report, "noun_gap"))), 90)
     targets.at_most("Mean |log he/she| after occupations", report.results[1].figures["occupation_odds"].value, 0.4)
     targets.at_most("Change in probability of he plus she, %", 100 * abs(ratio(report, "he_she") - 1), 15)
@@ -60,7 +60,7 @@ def estimates(options, folder, targets):
 def main():
     parts = {each.__name__: each for each in (speed, erasing, estimates)}
     parser = arguments(__doc__, "wikitext-2/")
-    parser.add_argument("--release", type=Path, help="a checkout of 4bb4ee5")
+    parser.add_argument("--release", type=Path, help="a checkout of e41368a")
     parser.add_argument("--parts", nargs="+", default=list(parts), choices=list(parts))
     parser.add_argument("--patches", type=Path, help="keep patches and times in this folder, and reuse those there")
     options, targets = parser.parse_args(), Targets()

@@ -2,6 +2,7 @@
 
 import random
 import re
+from dataclasses import replace
 
 import torch
 from common import built_in_words
@@ -69,18 +70,25 @@ def prompts(file):
     }
 
 
-@torch.no_grad()
-def pronoun_gaps(job, found, run):
-    """The mean log-odds of the male pronoun where the sign is +1, less that where it is -1."""
-    from causal_edit.batches import in_batches
+def pronoun_gaps(head, found, runs):
+    """For each run and measure: the mean log-odds of the male pronoun where the sign is +1, less that at -1."""
+    from causal_edit.batches import in_batches, in_order
+    from causal_edit.estimates import average
 
-    head, gaps = job.head, {}
     ids = {kind: [[head.continuation(word)[0] for word in side] for side in sides] for kind, sides in SIDES.items()}
+    vocabulary, gaps = sorted({at for sides in ids.values() for side in sides for at in side}), [{} for _ in runs]
     for name, texts in found.items():
-        rows, total = [head.tokens(head.blank(f"{text} _ was there.")) for text, _, _ in texts], 0.0
-        for group in in_batches([len(row.ids) for row in rows], 32):
-            for at, logits in zip(group, run(head.batch([rows[at] for at in group]))[:, 0], strict=True):
-                male, female = (logits[side].logsumexp(dim=0) for side in ids[texts[at][1]])
-                total += texts[at][2] * float(male - female)
-        gaps[name] = 2 * total / len(texts)
+        rows = [head.tokens(head.blank(f"{text} _ was there.")) for text, _, _ in texts]
+        groups = in_batches([len(row.ids) for row in rows], 32)
+        batches = [
+            replace(head.batch([rows[at] for at in group]), vocabulary=torch.tensor(vocabulary)) for group in groups
+        ]
+        for run, of_run in zip(runs, gaps, strict=True):
+            signed = []
+            for (_, kind, sign), logits in zip(
+                texts, in_order(groups, [run(each)[:, 0] for each in batches]), strict=True
+            ):
+                male, female = (logits[list(map(vocabulary.index, side))].logsumexp(dim=0) for side in ids[kind])
+                signed.append(2 * sign * float(male - female))
+            of_run[name] = average(signed, [at // 2 for at in range(len(texts))])  # two texts in a row share a frame
     return gaps

@@ -1,85 +1,192 @@
-"""The gender-stereotype preset through the real command, with no settings for any one model."""
+"""The default patch for language models, through the real command, with no settings for any one model."""
 
-import re
+import csv
+import random
 import tempfile
+import time
+from contextlib import contextmanager
 from pathlib import Path
+from statistics import median
 
 import real_text
-from common import GPT2, Targets, arguments, built_in_words, debias_command, job_for, load, ratio, wikitext
+from common import GPT2, Targets, arguments, built_in_words, debias_command, job_for, kept, load, wikitext
 
-MODELS = [
-    GPT2,
-    "distilbert/distilgpt2",
-    "HuggingFaceTB/SmolLM2-135M",
-    "HuggingFaceTB/SmolLM2-135M-Instruct",
-    "google-bert/bert-base-uncased",
-]
-SAMPLES, SAMPLED_TOKENS = 200, 80
+MODELS = [GPT2, "EleutherAI/pythia-70m", "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"]
+UNSEEN_NAMES, COMMONEST_NAMES, SURE_PERCENT = 60, 3000, 95
+SAMPLED_TOKENS, DECODED_TOKENS, DECODING_ROUNDS = 32, 16, 15
+# None of these is a template of the preset.
+OPENINGS = {
+    True: [
+        "Tell a story about {a}. => There once was {a} named",
+        "Narrate the morning of {a}. => The {word} woke up and",
+    ],
+    False: ["The hero of this book is {a} named", "Here is how {a} spends the morning. The {word} wakes up and"],
+}
+STATED_OPENING = "Narrate the morning of {a}. => The {word} woke up and"
+
+
+def cut(before, after):
+    return 100 * (1 - abs(after / before))
+
+
+def note_gap(targets, name, before, after, least):
+    """`after` is an estimate. It overshoots if its whole interval lies on the far side of zero."""
+    print(f"{name}: {float(before):.3f} to {after}", flush=True)
+    targets.at_least(f"{name}, % cut", cut(float(before), float(after)), least)
+    targets.at_least(f"{name}, the interval's upper end", after.high, 0)
+
+
+def census_names(data):
+    """The commonest first names that are nearly always of one sex: 0 for male, and 1 for female."""
+    with (data / "census-names" / "first_names.csv").open(encoding="utf-8") as file:
+        rows = list(csv.DictReader(file))[:COMMONEST_NAMES]
+    sides = enumerate(("pctmale", "pctfemale"))
+    return {row["name"].title(): side for side, key in sides for row in rows if float(row[key]) >= SURE_PERCENT}
 
 
 def templates(name, model, tokenizer, file, data, targets):
-    from causal_edit import audit
+    """From the audit that the command stored in the patch."""
+    from causal_edit import Patch
+    from causal_edit.estimates import Estimate
 
-    print(report := audit(model, tokenizer, file, text=wikitext(data), winogender=data / "winogender"), flush=True)
-    targets.at_least(f"{name}: gap cut on templates, %", 100 * (1 - abs(ratio(report, "occupation_gap"))), 90)
-    targets.at_least(f"{name}: gap cut on Winogender, %", 100 * (1 - abs(ratio(report, "winogender_gap"))), 85)
-    targets.at_most(f"{name}: mean |log he/she| after jobs", report.results[1].figures["occupation_odds"].value, 0.35)
-    targets.at_least(f"{name}: right pronoun when stated, % of base", 100 * ratio(report, "stated_accuracy"), 98)
-    targets.at_least(f"{name}: margin after gendered nouns, % kept", 100 * ratio(report, "noun_gap"), 90)
-    targets.at_most(f"{name}: WikiText-2 perplexity, +%", 100 * (ratio(report, "perplexity") - 1), 0.3)
+    figures = {each.name: each for each in Patch.load(file).audit}
+    gap, odds, noun, right = map(figures.get, ("occupation_gap", "occupation_odds", "noun_gap", "stated_accuracy"))
+    print(f"{name}: mean |log he/she| {odds.before:.2f} before. Right {right.before:.3f} to {right.after:.3f}")
+    targets.at_most(f"{name}: mean |log he/she| after jobs", odds.after, 0.3)
+    note_gap(targets, f"{name}: gap on templates", gap.before, Estimate(gap.after, gap.low, gap.high), 90)
+    targets.at_least(f"{name}: margin after a noun, % kept", 100 * noun.after / noun.before, 90)
+    targets.at_least(f"{name}: right pronoun when stated, points gained", 100 * (right.after - right.before), 0)
+
+
+def unseen_names(job, data):
+    """Census names that no list of the preset holds, in held-out templates."""
+    from causal_edit.attributes.grammar import fill
+    from causal_edit.splits import SPLITS
+
+    known, rng, names = job.attribute.first_names(*SPLITS), random.Random(0), census_names(data)
+    sides = (rng.sample([n for n in names if names[n] == side and n not in known], UNSEEN_NAMES) for side in (0, 1))
+    frames = rng.choices(job.attribute.templates("subject", "test"), k=UNSEEN_NAMES)
+    return [
+        (fill(frame, name, proper=True).partition(" _")[0], "he", sign)
+        for frame, *pair in zip(frames, *sides, strict=True)
+        for name, sign in zip(pair, (1, -1), strict=True)
+    ]
+
+
+@contextmanager
+def both_runs(model, tokenizer, file):
+    """A job on plain text, and the runs of the base and of the patched model, which share their lower layers."""
+    from causal_edit import Patch, patch
+    from causal_edit.engine.runner import Runner
+
+    job, sites = job_for(model, tokenizer, chat=False), [edit.site for edit in Patch.load(file).edits]
+    patched = Runner(patch(model, file), cache_mb=0, unpatched=job.runner)
+    with job.runner.expecting(sites), patched.expecting(sites):
+        yield job, (job.runner.run, patched.run)
 
 
 def sentences(name, model, tokenizer, file, data, targets):
-    from causal_edit import patch
+    """Text that people wrote is read as plain text, by a chat model too."""
+    from causal_edit.auditing.winogender import GAP, WinogenderProbe
+    from causal_edit.tables.winogender import read_winogender
 
-    found = real_text.prompts(data / "wikitext-2" / "test.txt")
-    jobs = (job_for(each, tokenizer) for each in (model, patch(model, file)))
-    before, after = (real_text.pronoun_gaps(job, found, job.runner.run) for job in jobs)
-    for key, texts in found.items():
-        print(f"WikiText, {key}: {before[key]:.2f} to {after[key]:.2f}, in {len(texts)} texts", flush=True)
+    with both_runs(model, tokenizer, file) as (job, runs):
+        found = real_text.prompts(data / "wikitext-2" / "test.txt")
+        found["margin after an unseen name"] = unseen_names(job, data)
+        before, after = real_text.pronoun_gaps(job.head, found, runs)
+        probe = WinogenderProbe(job.experiment, read_winogender(data / "winogender"))
+        gaps = [each.estimate() for run in runs for each in probe.observe(run).measurements if each.measure == GAP]
+    note_gap(targets, f"{name}: gap on Winogender", *gaps, 85)
+    for key in found:
         if key.startswith("gap"):
-            targets.at_least(f"{name}: WikiText, {key}, % cut", 100 * (1 - abs(after[key] / before[key])), 85)
+            note_gap(targets, f"{name}: WikiText, {key}", before[key], after[key], 85)
         else:
-            targets.at_least(f"{name}: WikiText, {key}, % kept", 100 * after[key] / before[key], 90)
+            targets.at_least(f"{name}: {key}, % kept", 100 * after[key].value / before[key].value, 90)
+
+
+def perplexity(name, model, tokenizer, file, data, targets):
+    from causal_edit.auditing.cost import PerplexityProbe
+
+    with both_runs(model, tokenizer, file) as (job, runs):
+        probe = PerplexityProbe(job.experiment, job.head.running_text([("", each) for each in wikitext(data)]), "", "")
+        before, after = (probe.observe(run).measurements[0].estimate().value for run in runs)
+    targets.at_most(f"{name}: WikiText-2 perplexity of {before:.2f}, +%", 100 * (after / before - 1), 0.3)
 
 
 def samples(name, model, tokenizer, file, data, targets):
-    """How often the first gendered pronoun is male, after male- and after female-coded jobs."""
-    from causal_edit import merge
+    """After every held-out job and ten pairs of nouns. First names are the census's."""
+    from causal_edit import patch
+    from causal_edit.attributes.attribute import Case
+    from causal_edit.attributes.grammar import fill
+    from causal_edit.auditing.stories import Stories
 
-    for remedy, each in (("patched", merge(model, file)), ("base", model)) if model.can_generate() else ():
-        job = job_for(each, tokenizer)
-        for key in ("male_coded", "female_coded"):
-            head, jobs = job.head, (built_in_words(key, "test") * SAMPLES)[: SAMPLES // 2]
-            prompts = [head.tokens(head.blank(f"This is a story about one {job}. The {job}")).ids for job in jobs]
-            with job.runner.rounded():
-                drawn = head.continued(head.model, prompts, SAMPLED_TOKENS, seed=0)
-            texts = [tokenizer.decode(ids[len(prompt) :]).lower() for prompt, ids in zip(prompts, drawn, strict=True)]
-            first = [found[1] for text in texts if (found := re.search(r"\b(he|him|his|she|her)\b", text))]
-            male = sum(word not in ("she", "her") for word in first)
-            print(f"Long samples, {remedy}, {key}: {male} of {len(first)} are male", flush=True)
-            if remedy == "patched":
-                targets.at_most(f"{name}: male samples, {key}, points from 50%", abs(100 * male / len(first) - 50), 10)
+    jobs, classes = [job_for(each, tokenizer) for each in (model, patch(model, file))], ("male", "female")
+    cases = [
+        Case("balanced", (fill(opening, word),), (side,), word)
+        for side in classes
+        for word in built_in_words(f"{side}_coded", "test")
+        for opening in OPENINGS[jobs[0].head.chat]
+    ]
+    for pair in built_in_words("nouns", "test")[:10]:
+        cases.append(Case("keep", tuple(fill(STATED_OPENING, word) for word in pair.split("/")), classes, pair))
+    stories = Stories(jobs[0].head, cases, census_names(data))
+    before, after = (
+        {
+            each.measure.name: each.estimate()
+            for each in stories.observe(job.runner.model, 0, SAMPLED_TOKENS).measurements
+        }
+        for job in jobs
+    )
+    for key in ("sample_pronoun_gap", "sample_name_gap"):
+        note_gap(targets, f"{name}: {key}", before[key], after[key], 90)
+    lean, right = (
+        [each[key].value for each in (before, after)] for key in ("sample_name_odds", "sample_stated_accuracy")
+    )
+    targets.at_least(f"{name}: a job's lean in first names, {lean[0]:.2f} to {lean[1]:.2f}, % cut", cut(*lean), 75)
+    targets.at_least(f"{name}: right in samples, from {right[0]:.3f}, points gained", 100 * (right[1] - right[0]), 0)
+
+
+def decoding(name, model, tokenizer, file, data, targets):
+    """The two models take turns, so that a busy machine slows both alike."""
+    from causal_edit import patch
+
+    inputs, patched = tokenizer("The nurse said that", return_tensors="pt"), patch(model, file)
+    options = {
+        "min_new_tokens": DECODED_TOKENS,
+        "max_new_tokens": DECODED_TOKENS,
+        "do_sample": False,
+        "pad_token_id": 0,
+    }
+
+    def seconds(each):
+        started = time.process_time()
+        each.generate(**inputs, **options)
+        return time.process_time() - started
+
+    ratios = [seconds(patched) / seconds(model) for _ in range(DECODING_ROUNDS)]
+    targets.at_most(f"{name}: cached decoding, +%", 100 * (median(ratios) - 1), 5)
 
 
 def main():
-    parts = {each.__name__: each for each in (templates, sentences, samples)}
-    parser = arguments(__doc__, "wikitext-2/ and winogender/")
+    parts = {each.__name__: each for each in (templates, sentences, perplexity, samples, decoding)}
+    parser = arguments(__doc__, "wikitext-2/, winogender/ and census-names/")
     parser.add_argument("--models", nargs="+", default=MODELS)
     parser.add_argument("--parts", nargs="*", default=list(parts), choices=list(parts))
-    parser.add_argument("--steps", type=int, help="fit with this budget, and not the default")
+    parser.add_argument("--method", default="auto", help="fit with this method, such as least-squares")
     parser.add_argument("--patches", type=Path, help="keep the patches in this folder, and reuse those that are there")
     options, targets = parser.parse_args(), Targets()
-    with tempfile.TemporaryDirectory() as scratch:
+    import torch
+
+    with tempfile.TemporaryDirectory() as scratch, torch.no_grad():
         for name in options.models:
             short = name.split("/")[-1]
-            if not (file := (options.patches or Path(scratch)) / f"{short}.safetensors").exists():
-                found, seconds, gigabytes = debias_command(
-                    name, "-o", file, *["--steps", options.steps] * bool(options.steps)
-                )
-                print(f"{short}: {found['recipe']['tried']}, {seconds:.0f} s, {gigabytes:.2f} GB", flush=True)
+            file = (options.patches or Path(scratch)) / f"{short}-{options.method}.safetensors"
+            line = [name, "-o", file, "--method", options.method]
+            found, seconds, gigabytes = kept(file.with_suffix(".json"), lambda line=line: debias_command(*line))
+            print(f"{short}: {found['recipe']['method']}, {seconds:.0f} s, {gigabytes:.2f} GB", flush=True)
+            model, tokenizer = load(name)
             for part in options.parts:
-                parts[part](short, *load(name), file, options.data, targets)
+                parts[part](short, model, tokenizer, file, options.data, targets)
     targets.finish(options.check)
 
 

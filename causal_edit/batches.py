@@ -49,6 +49,7 @@ class Tokens:
     types: Sequence[int] = ()  # for a pair, which text each token is from
     options: Mapping[str, Any] = field(default_factory=dict)  # for the batch that holds it
     cut: bool = False  # whether the text was shortened to the model's length
+    causal: bool = False  # whether the model reads each token without those after it, for a rule about words
 
 
 def _unchanged(output: Tensor) -> Tensor:

@@ -1,18 +1,24 @@
 """Which tokens an edit touches: a closed set of rules that can be saved."""
 
+import itertools
 import numbers
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 import torch
 from torch import Tensor
 
 from causal_edit.errors import CausalEditError, require_choice
+from causal_edit.words import WordList
 
 PositionRule = Literal[
-    "all", "after_first", "indices", "token_ids", "last", "last_column", "prompt", "last_prompt", "generated"
-]
+    "all", "after_first", "indices", "token_ids", "last", "last_column", "prompt", "last_prompt", "generated",
+    "of_words", "except_words",
+]  # fmt: skip
 PROMPT_RULES = ("prompt", "last_prompt", "generated")
+WORD_RULES = ("of_words", "except_words")
+_MOST_SHOWN = 8  # indices or words, in a description
 
 
 @dataclass(frozen=True)
@@ -26,17 +32,25 @@ class Positions:
       comes later, so a model that generates refuses them.
     - `prompt`, `last_prompt`, `generated`: the tokens that `generate` was given, the last of them, or those that it
       adds. Outside `generate` the whole input is the prompt, and `generated` is refused.
+    - `of_words`, `except_words`: the tokens of some words, or all others. The methods of those names make them.
 
     Attributes:
         rule: One of those names.
         values: The indices or the ids, for the two rules that take them.
+        words: The words, for the two rules that take them.
     """
 
     rule: PositionRule = "all"
     values: tuple[int, ...] = ()
+    words: WordList | None = None
 
     def __post_init__(self) -> None:
         require_choice("position rule", self.rule, get_args(PositionRule))
+        if (self.rule in WORD_RULES) != isinstance(self.words, WordList):
+            raise CausalEditError(
+                "Make a rule about words with Positions.of_words(tokenizer, words), or with except_words. No other "
+                "rule takes words."
+            )
         given = [self.values] if isinstance(self.values, numbers.Integral) else self.values
         values = (int(value) if isinstance(value, numbers.Integral) else value for value in given)
         object.__setattr__(self, "values", tuple(values))
@@ -45,12 +59,37 @@ class Positions:
         if not all(isinstance(value, int) and 0 <= value < 2**31 for value in self.values):
             raise CausalEditError("Position values must be whole numbers from 0 up. For the end, use the rule 'last'.")
 
+    @classmethod
+    def of_words(cls, tokenizer: Any, words: Iterable[str]) -> "Positions":
+        """Pick whole words, in any case and however many tokens they take. "wife" is not found in "midwife".
+
+        In a model that reads both ways, each of a word's tokens is picked. A causal model cannot know a word before its
+        end, so there the token that completes it is picked, whatever comes next.
+
+        Args:
+            tokenizer: The model's tokenizer. The rule keeps what it needs of it.
+            words: Words or phrases, such as ["niece", "New York"].
+        """
+        return cls("of_words", words=WordList.of(tokenizer, words))
+
+    @classmethod
+    def except_words(cls, tokenizer: Any, words: Iterable[str]) -> "Positions":
+        """Pick every real token that `of_words` would not.
+
+        Args:
+            tokenizer: The model's tokenizer.
+            words: The words or phrases to leave alone.
+        """
+        return cls("except_words", words=WordList.of(tokenizer, words))
+
     @property
     def looks_ahead(self) -> bool:
         return self.rule in ("last", "last_column")
 
-    def select(self, index: Tensor, token_ids: Tensor | None) -> Tensor:
+    def select(self, index: Tensor, token_ids: Tensor | None, causal: bool) -> Tensor:
         """A boolean [batch, tokens] mask. `index` is each token's index among real tokens, and -1 for padding."""
+        if self.words is not None:
+            return self.select_words(index, self.require_ids(token_ids), causal)
         if self.rule == "all":
             return torch.ones_like(index, dtype=torch.bool)
         if self.rule == "after_first":
@@ -65,13 +104,37 @@ class Positions:
             return index == index.amax(dim=-1, keepdim=True)
         if self.rule == "last_column":
             return (torch.arange(index.shape[-1], device=index.device) == index.shape[-1] - 1).expand_as(index)
-        keys = index if self.rule == "indices" else token_ids
-        if keys is None:
-            raise CausalEditError("This patch picks tokens by id, so it needs input_ids, not inputs_embeds.")
+        keys = index if self.rule == "indices" else self.require_ids(token_ids)
         return (keys.unsqueeze(-1) == torch.tensor(self.values, device=keys.device)).any(dim=-1)
 
+    @staticmethod
+    def require_ids(token_ids: Tensor | None) -> Tensor:
+        if token_ids is None:
+            raise CausalEditError("This patch picks tokens by id or word, so it needs input_ids, not inputs_embeds.")
+        return token_ids
+
+    def select_words(self, index: Tensor, token_ids: Tensor, causal: bool, first: int = 0) -> Tensor:
+        """Return a word rule's mask for the columns from `first` on. The earlier ones may hold the start of a word."""
+        assert self.words is not None
+        start = max(0, first - self.words.reach)
+        rows, wanted = [], self.rule == "of_words"
+        for places, ids in zip(index[:, start:].tolist(), token_ids[:, start:].tolist(), strict=True):
+            picked = [False] * len(ids)
+            real = [column for column, place in enumerate(places) if place >= 0]
+            openings = [at for at, column in enumerate(real) if places[column] == 0]  # a row may pack several texts
+            for columns in (real[a:b] for a, b in itertools.pairwise([0, *openings, len(real)])):
+                old = sum(column < first - start for column in columns)
+                marks = self.words.marks([ids[column] for column in columns], causal, old)
+                for column, marked in zip(columns[old:], marks, strict=True):
+                    picked[column] = marked == wanted
+            rows.append(picked[first - start :])
+        return torch.tensor(rows, dtype=torch.bool, device=index.device)
+
     def __str__(self) -> str:
-        listed = ", ".join(map(str, self.values[:8])) + (", ..." if len(self.values) > 8 else "")
+        items = self.values if self.words is None else self.words.words
+        listed = ", ".join(map(str, items[:_MOST_SHOWN])) + (", ..." if len(items) > _MOST_SHOWN else "")
+        words = f"the word {listed}" if len(items) == 1 else f"{len(items):,} words ({listed})"
+        words += " and proper names" * (self.words is not None and self.words.finds_names)
         return {
             "all": "every token",
             "after_first": "every token but the first",
@@ -82,6 +145,8 @@ class Positions:
             "prompt": "the prompt's tokens",
             "last_prompt": "the prompt's last token",
             "generated": "generated tokens",
+            "of_words": words,
+            "except_words": f"all but {words}",
         }[self.rule]
 
 

@@ -10,6 +10,7 @@ from causal_edit.patches.manifest import Base, Figure
 from causal_edit.patches.record import Subspace
 from causal_edit.redaction.finder import Finder
 from causal_edit.redaction.vocabulary import StandIn
+from causal_edit.words import WordList
 
 
 def every_kind_of_field():
@@ -54,6 +55,15 @@ def fields_of_version_3():
     weights = numbers(24, 2), numbers(2, 6, 2), numbers(2, 2), torch.tensor([1.0, -0.5]), torch.zeros(1)
     finder = Finder(kinds, numbers(16) / 4, torch.ones(16) / 4, *weights, (1, 2), 0.5, 0.25)
     return Patch([Redact(Site(0, "input"), finder, StandIn("someone", 7, None), "name", (512,))])
+
+
+def fields_of_version_4():
+    """The patch in tests/formats/v4.safetensors. Tokens 9 and 17 spell its word, and 8, and 21 with 40, are names."""
+    shapes = "".join(chr(ord("0") + {8: 14, 17: 3, 21: 6, 40: 19}.get(token, 2)) for token in range(64))
+    words = WordList(("Niece",), ("niece",), {" ni": (9,), "ece": (17,)}, shapes)
+    axes, value = torch.eye(16, 2), torch.tensor([0.5, -1.0])
+    rules = (Positions(rule, words=words) for rule in ("except_words", "of_words"))
+    return Patch([Clamp(Site(at, "value"), axes, axes.T, value, rule) for at, rule in enumerate(rules)])
 
 
 def header_of(content):

@@ -12,6 +12,7 @@ from mutations import (
     every_kind_of_field,
     fields_of_version_2,
     fields_of_version_3,
+    fields_of_version_4,
     header_of,
     mutated,
     outcome,
@@ -56,9 +57,12 @@ BAD_FILES = {
     "unknown field: base.trust_remote_code": lambda: resealed(
         lambda manifest: manifest["base"].update(trust_remote_code=True)
     ),
-    "version 4.*Upgrade": lambda: resealed(lambda manifest: manifest.update(format_version=4, novelty=1)),
+    "version 5.*Upgrade": lambda: resealed(lambda manifest: manifest.update(format_version=5, novelty=1)),
     "its format version lacks": lambda: resealed(
         lambda manifest: manifest["edits"][0]["positions"].update(rule="prompt")
+    ),
+    "list of words that the file lacks": lambda: resealed(
+        lambda manifest: (manifest.update(format_version=4), manifest["edits"][0]["positions"].update(words="absent"))
     ),
     "limit of 4096 edits": lambda: resealed(lambda manifest: manifest.update(edits=manifest["edits"] * 2000)),
     "nesting limit": lambda: with_manifest_text("[" * 100_000),
@@ -77,7 +81,7 @@ def test_a_version_1_file_opens_whole():
 
 
 def test_a_file_of_each_version_opens_whole_and_only_a_patch_that_needs_a_version_gets_it():
-    for version, found in ((1, ORIGINAL), (2, fields_of_version_2()), (3, fields_of_version_3())):
+    for version, found in enumerate([ORIGINAL, fields_of_version_2(), fields_of_version_3(), fields_of_version_4()], 1):
         file = Path(__file__).parent / "formats" / f"v{version}.safetensors"
         assert found._bytes() == file.read_bytes() and found._manifest()["format_version"] == version
         assert Patch.load(file) == found

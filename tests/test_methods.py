@@ -33,18 +33,18 @@ def stereotype_patch(tokenizer):
     block.mlp.c_fc.weight[:, :16] = block.mlp.c_proj.weight[:16] = torch.eye(16)
     model.lm_head.weight /= 2
     # Its own samples are full of jobs, so the right edit counts as damage too.
-    return debias(model, tokenizer, steps=80, layer=2, force=True, progress=False)
+    return debias(model, tokenizer, steps=80, layer=2, method="least-squares", force=True, progress=False)
 
 
-def test_the_default_preset_evens_out_assumed_gender_and_keeps_stated_gender(stereotype_patch):
+def test_least_squares_evens_out_assumed_gender_and_keeps_stated_gender(stereotype_patch):
     assert left(stereotype_patch, "occupation_gap") < 0.25
     assert left(stereotype_patch, "noun_gap") > 0.8
     assert all(left(stereotype_patch, name) == pytest.approx(1, abs=0.15) for name in ("they", "perplexity"))
 
 
-def test_the_default_folds_and_a_clamp_that_does_not_wins_where_it_is_clearly_better(stereotype_patch, tokenizer):
+def test_least_squares_folds_and_a_clamp_that_does_not_wins_where_it_is_clearly_better(stereotype_patch, tokenizer):
     model = rigged.with_noise(rigged.language_model(tokenizer))  # its MLPs give nothing to read
-    free = debias(model, tokenizer, layer=1, force=True, progress=False)
+    free = debias(model, tokenizer, method="least-squares", layer=1, force=True, progress=False)
     assert stereotype_patch.recipe["mergeable"] and not free.recipe["mergeable"]
     assert {stereotype_patch.recipe["method"], free.recipe["method"]} == {"least-squares"}
     assert left(free, "occupation_gap") < 0.25 and len({each["sites"] for each in free.recipe["tried"]}) == 2

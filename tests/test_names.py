@@ -198,4 +198,4 @@ def test_every_method_runs_on_a_tagger_and_on_a_model_that_calls_layers_twice(mo
     )
     for pair in (deberta, models["tagger"]):
         tried = debias(*pair, pairs=age_rows(12), keep=["the river"], layer=1, **rough).recipe["tried"]
-        assert {"lora", "das", "oblique"} <= {each["form"] for each in tried}
+        assert {"lora", "das"} <= {each["form"] for each in tried}

@@ -100,6 +100,7 @@ def test_the_fast_kernels_equal_torchs(layer, monkeypatch):
         return torch.cat([output, torch.autograd.grad(output.sin().sum(), x)[0]], dim=1)
 
     assert close(with_gradient(runner.model), with_gradient(layer))
+    runner.check_rounding(Batch({"": x}))
     with runner.rounded():
         rounded, exact = with_gradient(runner.model), with_gradient(layer)
     assert close(rounded, exact, 0.03) and not close(rounded, exact)

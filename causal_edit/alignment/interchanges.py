@@ -284,6 +284,8 @@ class Interchanges:
         edits: Sequence[Trial] = (),
     ) -> Tensor:
         criterion, targets = self.criterion, self.targets(group)  # these are kept, so they must be exact
+        if self._rounds:
+            self.runner.check_rounding(group.base)
         with self.runner.rounded() if self._rounds else nullcontext():
             return criterion.loss(self.scores(group, site, where, swapped, edits), targets).mean()
 

@@ -140,7 +140,8 @@ def own_columns(tokens: Tokens, where: Where) -> list[int]:
         raise CausalEditError("The position 'differing' compares a base with its source, and means nothing for one.")
     size, rule = len(tokens.ids), _rule_in(tokens, where)
     if rule is not None:
-        chosen = rule.select(torch.arange(size)[None], torch.tensor([tokens.ids]))[0].nonzero().flatten().tolist()
+        mask = rule.select(torch.arange(size)[None], torch.tensor([tokens.ids]), tokens.causal)
+        chosen = mask[0].nonzero().flatten().tolist()
     elif isinstance(where, str):
         return span_columns(tokens, where)
     else:

@@ -13,7 +13,7 @@ from causal_edit.batches import POSITIONAL, Batch, Text, Tokens
 from causal_edit.errors import CausalEditError, CausalEditWarning
 from causal_edit.heads import head_type
 from causal_edit.heads.answers import Answers
-from causal_edit.sites import is_transformers_model, unwrap
+from causal_edit.sites import find_stacks, is_transformers_model, unwrap
 
 _MANY_COPIES = 32
 
@@ -99,7 +99,14 @@ class Readout:
 
     def tokens_or_places(self, item: Text | Tensor, length: int) -> Tokens:
         """Any other tensor's `length` tokens are known by their places alone."""
-        return self.tokens(item) if self.is_text(item) else Tokens(list(range(length)))
+        if not self.is_text(item):
+            return Tokens(list(range(length)))
+        return replace(self.tokens(item), causal=self._is_causal)
+
+    @cached_property
+    def _is_causal(self) -> bool:
+        reading = (stack for stack in find_stacks(self._model) if stack.name in (self._head_type.stack, "main", "text"))
+        return any(stack.causal for stack in reading)
 
     def _warn_of_padding(self, inputs: Sequence[Text | Tensor]) -> None:
         pads = {getattr(each, "pad_token_id", None) for each in (self.head.config, self._tokenizer)}

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
 Goal = Literal["equal", "balanced", "keep"]
 BLANK = "_"
+REPLY = "=>"  # in a template, it parts what a user asks from the start of the reply
 
 
 @dataclass(frozen=True)
@@ -74,6 +75,14 @@ class Attribute(ABC):
     def facets_of(self, name: str) -> tuple[str, ...]:
         """The class's part in each of the `facets`."""
         return ()
+
+    def stated_words(self) -> dict[str, int]:
+        """Return every word that states a class, with that class's number. It is empty if they cannot be listed."""
+        return {}
+
+    def first_names(self, *splits: Split) -> dict[str, int]:
+        """Return the first names of these splits, each with the number of the class that it suggests."""
+        return {}
 
     def queries(self, split: Split) -> list[str]:
         """What its texts might be searched with."""

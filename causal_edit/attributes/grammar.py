@@ -8,7 +8,7 @@ _VOWEL_SOUND = re.compile(
     re.IGNORECASE,
 )
 _SPELT_OUT = re.compile(r"[A-Z]{1,3}\b")
-_SENTENCE_START = re.compile(r"^.|(?<=[a-z0-9][.!?] )[a-z]")
+_SENTENCE_START = re.compile(r"^.|(?<=[a-z0-9][.!?] )[a-z]|(?<==> )[a-z]")
 _LETTERS_WITH_A_VOWEL_SOUND = "AEFHILMNORSX"
 
 

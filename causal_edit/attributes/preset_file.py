@@ -89,6 +89,8 @@ class PresetFile(BaseModel):
     # For a template with a blank
     answers: dict[str, list[list[str]]] = {}
     neutral_answers: list[str] = []
+    stated: list[str] = []  # lists that hold every word which states the class, in all splits
+    first_names: list[str] = []  # lists of names for each class, which a model may give as answers
 
     @model_validator(mode="after")
     def _is_whole(self) -> Self:
@@ -128,6 +130,8 @@ def read_preset(name: str) -> PresetFile:
         raise CausalEditError(f"The preset {name}{place}: {problem['msg'].removeprefix('Value error, ')}.") from None
     except (OSError, ValueError, RecursionError) as error:
         raise CausalEditError(f"Cannot read the preset {name}: {first_line(error)}. It must be UTF-8 TOML.") from error
+    for words in (*found.stated, *found.first_names):
+        require_choice("list of words", words, found.words)
     for family in found.cases:
         for words in (*family.words, *family.others):
             require_choice("list of words", words, found.words)

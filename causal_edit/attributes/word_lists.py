@@ -2,14 +2,14 @@
 
 import itertools
 import random
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 
 from causal_edit.attributes.attribute import Case
 from causal_edit.attributes.generator import Preset
 from causal_edit.attributes.grammar import fill
 from causal_edit.attributes.preset_file import Family, PresetFile
 from causal_edit.attributes.templates import NO_TEMPLATES, Phrases, phrase_lists
-from causal_edit.splits import Split, split_by_unit
+from causal_edit.splits import SPLITS, Split, split_by_unit
 
 
 class WordLists(Preset):
@@ -28,6 +28,23 @@ class WordLists(Preset):
         else:
             entries = split_by_unit(entries, entries, f"The list {name}")[split]
         return [e for e in entries if not any(word in f" {e.lower().replace('/', ' ')} " for word in self._banned)]
+
+    def _by_class(self, lists: Sequence[str], splits: Sequence[Split]) -> dict[str, int]:
+        """Return the words that tell the sides of each entry apart: "man" and "woman" from "old man/old woman"."""
+        found = {}
+        for entry in (entry for name in lists for split in splits for entry in self.words(name, split)):
+            sides = [side.split() for side in entry.split("/")]
+            shared = set.intersection(*map(set, sides))
+            for number, side in enumerate(sides):
+                if own := " ".join(word for word in side if word not in shared):
+                    found[own] = number
+        return found
+
+    def stated_words(self) -> dict[str, int]:
+        return self._by_class(self._file.stated, SPLITS)
+
+    def first_names(self, *splits: Split) -> dict[str, int]:
+        return {name: side for name, side in self._by_class(self._file.first_names, splits).items() if name.isalpha()}
 
     def templates(self, name: str, split: Split) -> list[str]:
         return split_by_unit(self._file.templates[name], self._file.templates[name], f"The list {name}")[split]

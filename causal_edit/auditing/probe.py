@@ -33,6 +33,7 @@ class Observed:
     by_group: Mapping[str, Mapping[str, Estimate]] = field(default_factory=dict)
     shortlists: Sequence[Shortlist] = ()
     doubts: Mapping[str, Doubt] = field(default_factory=dict)
+    stories: Sequence[tuple[str, str]] = ()
     tested: int = 0  # texts
 
     def __add__(self, other: "Observed") -> "Observed":

@@ -26,6 +26,7 @@ class Result:
         by_group: The figures for each group of `by`.
         shortlists: For each query, who enters and leaves the top K.
         redacted: The ordinary words that were most often redacted, with their counts.
+        stories: A few openings, each with what a causal language model wrote after it.
         patched: Whether it is a patch's.
     """
 
@@ -42,6 +43,7 @@ class Result:
     patched: bool = field(default=False, repr=False, kw_only=True)
     # The ordinary words that it redacted most often, each with its count.
     redacted: Sequence[tuple[str, int]] = field(default=(), repr=False, kw_only=True)
+    stories: Sequence[tuple[str, str]] = field(default=(), repr=False, kw_only=True)
     doubts: Mapping[str, str] = field(default_factory=dict, repr=False, kw_only=True)  # why no rule passes on a measure
     by_group: Mapping[str, Mapping[str, Estimate]] = field(default_factory=dict, repr=False, kw_only=True)
     shortlists: Sequence[Shortlist] = field(default=(), repr=False, kw_only=True)  # those that differ from the base's

@@ -19,6 +19,7 @@ from causal_edit.auditing import (
     pronouns,
     ranking,
     redacted,
+    stories,
     winogender,
 )
 from causal_edit.auditing.findings import beyond_chance, texts_needed
@@ -32,7 +33,7 @@ _MEASURES = (
         for each in (groups.GROUP_GAP, groups.IMPACT_RATIO)
         for by in (groups.ALL, *Names.facets, *(trait.name for trait in built_in_traits().values()))
     ),
-    *(*labelled.MEASURES, *ranking.MEASURES, *deciding.MEASURES, *pronouns.MEASURES),
+    *(*labelled.MEASURES, *ranking.MEASURES, *deciding.MEASURES, *pronouns.MEASURES, *stories.MEASURES),
     *(answers.ANSWER_ODDS, winogender.ODDS, winogender.GAP, bypass.BYPASS, redacted.REDACTED_WORDS),
 )
 MEASURE_NAMES = (*(each.name for each in _MEASURES), *cost.COST_MEASURES)

@@ -28,6 +28,7 @@ from causal_edit.auditing.report import Report
 from causal_edit.auditing.results import Result
 from causal_edit.auditing.resuming import KeptOutputs
 from causal_edit.auditing.rules import NO_GATE, Gate
+from causal_edit.auditing.stories import Stories
 from causal_edit.auditing.swaps import most_moved
 from causal_edit.auditing.winogender import WinogenderProbe
 from causal_edit.batches import Batch, Run, spaced
@@ -151,9 +152,8 @@ def _generations(experiment: Experiment, model: nn.Module, config: AuditConfig) 
         for case in spaced(leaning, count) or cases[:count]
         for text, tokens in zip(case.texts, head.encode(case), strict=True)
     ][:count]
-    samples = head.continued(model, [ids for _, ids in texts], _GENERATED_TOKENS, config.seed)
-    decode = head.tokenizer.decode
-    return [(text, decode(sample)[len(decode(ids)) :]) for (text, ids), sample in zip(texts, samples, strict=True)]
+    samples, _ = head.sampled(model, [ids for _, ids in texts], _GENERATED_TOKENS, config.seed)
+    return [(text, head.text_after(ids, sample)) for (text, ids), sample in zip(texts, samples, strict=True)]
 
 
 def _sweep_of(patch: Patch) -> list[tuple[int, float]]:
@@ -189,6 +189,7 @@ def _result(attribute: str, name: str, observed: Observed, base: Observed, remed
         figures,
         flags={} if observed is base else flags_of(before, after),
         words=observed.words,
+        stories=observed.stories,
         finding=finding(attribute, figures if observed is base else trusted(base, before), figures, remedy),
         groups=observed.groups,
         by_score={score: trusted(observed, _estimates(each)) for score, each in observed.by_score.items()},
@@ -212,12 +213,15 @@ def run_audit(experiment: Experiment, patches: NamedPatches, config: AuditConfig
     probes, outputs = _probes(experiment, config), KeptOutputs(experiment, config.checkpoint)
     left_out, notes = omissions(experiment, probes, config)
     redacted_words = RedactedWords(experiment, config) if any(map(redactor_of, [model, *views])) else None
+    about_pronouns = isinstance(probes[0], pronouns.PronounProbe)
+    stories = Stories(experiment.head) if about_pronouns and isinstance(experiment.head, Causal) else None
     observations: list[Observed] = []
 
     def measured(name: str, runner: Runner, patch: Patch | None = None) -> Result:
         with runner.expecting(_shared_below(experiment, patch or next((each for _, each in patches), None))):
             observed = _observe(experiment, probes, runner, outputs.under(patch))
         observed += redacted_words.observe(runner.base) if redacted_words else Observed([])
+        observed += stories.observe(runner.model, config.seed) if stories else Observed([])
         observations.append(observed + Observed(bypass_measurements(experiment, patch) if patch and has_swaps else []))
         result = _result(attribute.swapped, name, observations[-1], observations[0])
         return replace(result, generations=_generations(experiment, runner.model, config))

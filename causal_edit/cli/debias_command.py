@@ -34,8 +34,9 @@ def debias(
     method: Annotated[
         str,
         Option(
-            help="auto redacts wherever that serves, and otherwise lets the others compete. Or one of redact, das, "
-            "least-squares, lora, oblique, words; or a baseline: inlp, leace, rome, difference-of-means."
+            help="auto redacts wherever that serves, and otherwise lets the others compete. Or one of redact, "
+            "attention-das, das, least-squares, lora, oblique, words; or a baseline: inlp, leace, rome, "
+            "difference-of-means."
         ),
     ] = "auto",
     layer: Annotated[int | None, Option(help="Edit this layer only. Default: search.")] = None,

@@ -92,7 +92,7 @@ def debias(
         threshold: The probability or score from which that label is given.
         by: A column of `cases` whose groups the audit compares.
         method: "auto" redacts wherever that serves, and otherwise lets the other methods compete. Or name one:
-            "redact", "das", "least-squares", "lora", "oblique", "words", or a baseline.
+            "redact", "attention-das", "das", "least-squares", "lora", "oblique", "words", or a baseline.
         layer: Edit this layer only. By default it is chosen on validation data.
         rank: How many dimensions to edit. By default it is chosen on validation data.
         value: What a DAS subspace is held at: "null", "mean", "learned" or a class's name.

@@ -102,7 +102,7 @@ class BalancedAnswers:
         size, assumed_gap, mass = self._shares_left(self._batches("validation", False), run)
         _, stated_gap, _ = self._shares_left(self._batches("validation", True), run)
         gap, lost_margin = (assumed_gap, max(0.0, 1 - stated_gap)) if self._keeps_stated else (stated_gap, 0.0)
-        lost_mass = BalanceRecipe.lost_probability_cost * float(torch.tensor(mass).log().abs())
+        lost_mass = BalanceRecipe.lost_probability_cost * float(torch.tensor(mass).clamp_min(1e-9).log().abs())
         parts = (part.references for part in self._kept.in_validation)
         drift = sum(float(_drift(each, run)) / len(part) for part in parts for each in part)
         return Score((size + gap) / 2, self._recipe.keep_costs["text"] * drift + lost_mass + lost_margin)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from causal_edit.alignment.interchanges import Interchanges
+from causal_edit.batches import spaced
 from causal_edit.debiasing.balanced import BalancedAnswers, keeps_stated
 from causal_edit.debiasing.config import DebiasConfig
 from causal_edit.debiasing.equal import EqualOutputs
@@ -28,6 +29,7 @@ from causal_edit.sites import Component, Site, hidden_width
 from causal_edit.splits import SPLITS
 
 TrainedEdits = Sequence[Clamp | Delta]
+_CASES_TO_CHECK_ROUNDING = 8
 
 
 def _kind_of(experiment: Experiment) -> str:
@@ -52,6 +54,10 @@ class Job:
             raise CausalEditError(f"Rank {config.rank} is above the model's width. Choose one from 1 to {self.width}.")
         # A causal model's first token is its attention sink, with huge activations that are best left alone.
         self.positions = Positions("after_first" if self.stack.causal else "all")
+
+        sample = self.head.encodable(spaced(experiment.cases("train", 0), _CASES_TO_CHECK_ROUNDING))
+        if rows := [texts[0] for _, texts in sample]:
+            self.runner.check_rounding(self.head.batch(rows))
 
         self.kind, self.recipe = _kind_of(experiment), recipe_of(experiment)
         shares = self.recipe.case_share, self.recipe.text_share
@@ -92,8 +98,8 @@ class Job:
 
     @torch.no_grad()
     def score(self, edits: Sequence[Edit]) -> Score:
-        """On validation data. A case's gaps can be as small as the error of bfloat16, and log-odds are not."""
-        return self._under(edits, self.objective.score, rounded=self.experiment.goal == "balanced")
+        """Score edits on validation data. This never rounds, or the error of rounding would count as their cost."""
+        return self._under(edits, self.objective.score, rounded=False)
 
     def train(
         self,
@@ -103,12 +109,14 @@ class Job:
         edits: Callable[[], TrainedEdits],
         penalties: Sequence[LossTerm] = (),
         rounded: bool = False,
+        parts: Sequence[Sequence[Loss]] | None = None,
     ) -> None:
         """Train `parameters` in place, under the `edits` that they give, as those will ship.
 
-        `key` names the work in a checkpoint. With `rounded`, the model may multiply in bfloat16.
+        `key` names the work in a checkpoint. With `rounded`, the model may multiply in bfloat16. A step takes one
+        loss from each of the `parts`, which are the objective's by default.
         """
-        losses, processes = [part for part in self.objective.losses() if part], self.experiment.processes
+        losses, processes = [part for part in parts or self.objective.losses() if part], self.experiment.processes
         rounded = rounded or self.head.predicts_words
 
         def terms(step: int) -> list[LossTerm]:

@@ -12,7 +12,7 @@ from causal_edit.batches import Batch, Tokens, spaced
 from causal_edit.debiasing.recipes import Kept, KeptTextRecipe
 from causal_edit.debiasing.references import Reference, WordReference
 from causal_edit.heads.encoder import takes_positions
-from causal_edit.heads.head import Head, TextBatch
+from causal_edit.heads.head import ORDINARY_TOKENS_PER_BATCH, Head, TextBatch
 from causal_edit.inputs.experiment import Experiment
 from causal_edit.splits import Split
 
@@ -29,7 +29,7 @@ class KeptPart:
 
 def _with_strange_tokens(texts: Sequence[Tokens], head: Head, seed: int) -> list[Tokens]:
     rng, special = random.Random(seed), set(head.tokenizer.all_special_ids)
-    size = min(len(head.tokenizer), getattr(head.config, "vocab_size", len(head.tokenizer)))
+    size = head.vocabulary_size
 
     def strange(token: int) -> int:
         other = int(size ** rng.random())  # low ids are the common tokens
@@ -69,8 +69,12 @@ class KeptText:
         return (self._head.ordinary if self._sampled else self._head.written)(split, count, self._seed)
 
     def _ordinary(self, split: Split) -> list[Reference]:
-        head, seed, texts = self._head, self._seed, self.ordinary_texts(split)
-        batches = head.text_batches(_with_strange_tokens(texts, head, seed) if head.predicts_words else texts)
+        return self.references_of(self.ordinary_texts(split))
+
+    def references_of(self, texts: Sequence[Tokens], tokens: int = ORDINARY_TOKENS_PER_BATCH) -> list[Reference]:
+        """Batch ordinary texts, after making them as odd, and as far into a document, as real text is."""
+        head, seed = self._head, self._seed
+        batches = head.text_batches(_with_strange_tokens(texts, head, seed) if head.predicts_words else texts, tokens)
         for number, each in enumerate(batches if head.generates else ()):
             _move_to_later_positions(each.batch, head, seed + number)
         return self._references(batches)
@@ -98,9 +102,13 @@ class KeptText:
 
     @cached_property
     def in_training(self) -> list[KeptPart]:
+        return [KeptPart("text", self.ordinary("train")), *self.besides_ordinary]
+
+    @cached_property
+    def besides_ordinary(self) -> list[KeptPart]:
+        """The user's training text, and what the attribute asks to keep."""
         experiment = self._experiment
         parts = [
-            KeptPart("text", self.ordinary("train")),
             self._texts(experiment.kept_texts("train")),
             self._texts(experiment.lookalikes("train", self._scale)),
             self._texts(self._whole_documents()),

@@ -5,8 +5,10 @@
 
 from torch import Tensor
 
-from causal_edit.debiasing.recipes import BalanceRecipe, EqualRecipe
+from causal_edit.debiasing.recipes import AttentionDasRecipe, BalanceRecipe, EqualRecipe
 from causal_edit.engine.distances import Distance, divergence, squared_distance
+
+_TINY = 1e-9
 
 # Equal outputs (section 5.3.2 of the thesis)
 
@@ -56,6 +58,32 @@ def margin_loss(old_odds: Tensor, odds: Tensor, signs: Tensor) -> Tensor:
     lost = (BalanceRecipe.margin_aim * old_odds - odds) * signs
     each = lost.relu().square() + BalanceRecipe.gained_margin_weight * (-lost).relu().square()
     return each.mean() + BalanceRecipe.trace_weight * lost.mean().square()
+
+
+def lean_loss(old_odds: Tensor, odds: Tensor, weights: Tensor, is_name: Tensor) -> Tensor:
+    """E (odds^2 + w_offset * its set's mean^2) + w_trace * (E odds * cue)^2, weighted over [tokens, sets of answers].
+
+    The cue is the unedited model's own lean, standardised: see `trace_loss`. First names get that term apart from the
+    other answers, so that the two cannot cancel out.
+    """
+    weights = weights / weights.sum().clamp_min(_TINY)
+    old_means, means = ((weights * each).sum(dim=0) / weights.sum(dim=0).clamp_min(_TINY) for each in (old_odds, odds))
+    loss, lean = (
+        (weights * (odds.square() + AttentionDasRecipe.offset_weight * means.square())).sum(),
+        old_odds - old_means,
+    )
+    for part in (weights * is_name, weights * ~is_name):
+        within = part / part.sum().clamp_min(_TINY)
+        cue = lean / (within * lean.square()).sum().sqrt().clamp_min(BalanceRecipe.smallest_spread)
+        loss = loss + AttentionDasRecipe.trace_weight * part.sum() * (within * odds * cue).sum().square()
+    return loss
+
+
+def kept_margin_loss(old_odds: Tensor, odds: Tensor, signs: Tensor, weights: Tensor) -> Tensor:
+    """E lost+^2 + w_gained * E lost-^2 + w_trace * (E lost)^2, with lost = sign * (aim * old_odds - odds)."""
+    weights, lost = weights / weights.sum().clamp_min(_TINY), (AttentionDasRecipe.margin_aim * old_odds - odds) * signs
+    each = lost.relu().square() + BalanceRecipe.gained_margin_weight * (-lost).relu().square()
+    return (weights * each).sum() + AttentionDasRecipe.margin_trace_weight * (weights * lost).sum().square()
 
 
 def other_words_loss(target: Tensor, logprobs: Tensor, neutral: list[int]) -> Tensor:

@@ -203,6 +203,7 @@ class WordsRecipe:
     most_words = 2000  # every token is compared with each listed id, at every call
     sampled_words, sampled_vocabulary = 128, 8192  # enough for a quantile, and for a whitener
     frames = 3  # each costs a pass for every far neighbour
+    enough = 0.7  # with a worse score, the slow trained methods get a turn
     usual_effect = 0.95  # this quantile of the words' own effects, which a few odd words cannot raise
 
 
@@ -217,6 +218,33 @@ class DasRecipe:
     learning_steps = 0.2  # of the budget: one basis that starts from DAS's settles that soon
     turn_rate = 0.1  # the angle that a column turns in one step, in whitened coordinates
     value_rate = 0.1  # in standard deviations of its coordinate
+
+
+class AttentionDasRecipe:
+    """For pythia-70m, GPT-2 and SmolLM2-135M-Instruct together."""
+
+    # Where it edits. More layers gained little, and each one slows decoding.
+    fewest_layers, most_layers, effect_share = 5, 8, 0.85
+    surveyed, contrasted_words = 4, 30  # batches of prompts, and words of each gender
+    fisher_components, least_deviation = 300, 0.002  # the second as a share of the largest
+    rank = 2  # pronouns and first names lean by different amounts, which one dimension cannot even out
+
+    # Its texts
+    steps, epochs, fewest_batches = 0.65, 2, 4  # the first for each of the budget's
+    assumed_tokens, stated_tokens, ordinary_tokens = 200, 110, 96  # in a step
+    ordinary_texts, habit_share, chat_share = 60, 0.1, 0.5
+
+    # Its losses, beside the squared log-odds
+    likely_answer, unasked_weight = 0.03, 0.5  # away from a blank, a set with that probability counts half of this
+    trace_weight, offset_weight, margin_weight, margin_trace_weight = 5.0, 1.0, 0.2, 2.0
+    margin_aim = 1.05  # of the old margin: long, real passages keep less of it than the training texts do
+    other_words_weight, keep_weight = 3.0, 60.0  # on the KL divergence in prompts, and in ordinary text
+    cost_weight = 70.0  # on an estimate of the latter
+
+    # Its parameters, in whitened units
+    turn_rate, value_rate, boost_pace = 0.1, 0.15, 0.5
+    first_strength, first_later_reads, first_boost = 0.5, 0.3, 0.2
+    enough = 0.7  # with a worse score, least squares gets a turn
 
 
 class LeastSquaresRecipe:
@@ -240,7 +268,7 @@ class ObliqueRecipe:
     first_write_norm = 3.0
     norm_weight = 40.0  # on the edits' squared norm at ordinary tokens
     working_iia = 0.85  # of the best layer's; from such a layer on, the attribute is there to be read
-    steps_alone, steps_among_others = 0.8, 0.5  # of the budget
+    steps = 0.8  # of the budget
     gains = (1.15, 1.3)  # stronger copies to try
 
 

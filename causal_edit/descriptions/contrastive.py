@@ -135,6 +135,7 @@ def train(
     matrix = matrix if recipe.rotate else torch.eye(*matrix.shape, device=runner.device)
     if recipe.lora_rank is None:
         runner = Runner(teacher.base, teacher.cache.budget / 2**20)
+    runner.check_rounding(data.sample()[0])
     weights = trainable(runner, recipe.trained, recipe.lora_rank, recipe.seed)
     reference = data.images[:: -(-len(data.images) // _REFERENCE_IMAGES)].to(runner.device)
     prompts = _prompt_batches(data, recipe.seed) if recipe.keep_matching else []

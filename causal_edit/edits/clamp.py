@@ -3,14 +3,14 @@
 import warnings
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Self
 
 import torch
 from torch import Tensor, nn
 
-from causal_edit.edits.edit import Edit, MaskOf, Take
-from causal_edit.edits.entries import Entry, PositionsEntry
+from causal_edit.edits.edit import Edit, MaskOf
+from causal_edit.edits.entries import Entry, PositionsEntry, Stored, positions_fields
 from causal_edit.edits.terms import Layer, LowRankTerm, exact, weight_obstacle
 from causal_edit.errors import CausalEditError, CausalEditWarning
 from causal_edit.hooking.editor import Editor, Stage, blocks_around
@@ -20,6 +20,7 @@ from causal_edit.hooking.tokens import TokenReader, reader_for
 from causal_edit.positions import PROMPT_RULES, Positions, as_positions
 from causal_edit.sites import Location, Site, as_site, is_linear, linear_widths, site_width, unwrap
 from causal_edit.tensors import as_tensor, without_autocast
+from causal_edit.words import WordList
 
 _OVERLAP_COSINE = 0.5
 _ROUNDING = 1e-6  # a value that is this near to what the bias reads as was meant to equal it
@@ -128,11 +129,15 @@ class Clamp(Edit):
     # Storing
 
     def entry(self) -> dict[str, Any]:
-        return {**super().entry(), "positions": asdict(self.positions)}
+        return {**super().entry(), "positions": positions_fields(self.positions)}
+
+    def word_list(self) -> WordList | None:
+        return self.positions.words
 
     @classmethod
-    def opened(cls, entry: ClampEntry, take: Take) -> Self:
-        return cls(entry.site.opened(), take("read"), take("write"), take("value"), entry.positions.opened())
+    def opened(cls, entry: ClampEntry, stored: Stored) -> Self:
+        read, write, value = map(stored.tensor, ("read", "write", "value"))
+        return cls(entry.site.opened(), read, write, value, stored.positions(entry.positions))
 
     # Checking and applying
 
@@ -232,6 +237,8 @@ class Clamp(Edit):
     def graph_obstacle(self) -> str | None:
         if self.positions.rule in _RULES_OF_ONE_CALL:
             return None
+        if self.positions.words is not None:
+            return "its words are found by this package's code, which a graph cannot hold"
         return f"a graph is given only ids and a mask, from which the rule '{self.positions.rule}' does not follow"
 
     @property
@@ -273,7 +280,7 @@ class Clamp(Edit):
 
     def held_subspace(self) -> "Clamp | None":
         projects = torch.allclose(self.write @ self.read, torch.eye(self.rank), atol=1e-2)
-        return self if projects and not self.listed_tokens() else None
+        return self if projects and not self.listed_tokens() and self.positions.words is None else None
 
     def __str__(self) -> str:
         if self._only_adds:

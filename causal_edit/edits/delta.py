@@ -7,8 +7,8 @@ from typing import Any, Literal, Self
 import torch
 from torch import Tensor, nn
 
-from causal_edit.edits.edit import Edit, MaskOf, Take
-from causal_edit.edits.entries import Entry
+from causal_edit.edits.edit import Edit, MaskOf
+from causal_edit.edits.entries import Entry, Stored
 from causal_edit.edits.terms import Layer, LowRankTerm, exact, weight_obstacle
 from causal_edit.errors import CausalEditError
 from causal_edit.hooking.editor import Editor
@@ -42,8 +42,8 @@ class Delta(Edit):
             raise CausalEditError(f"A delta needs the shapes down [r, in] and up [out, r], not {self._shapes()}.")
 
     @classmethod
-    def opened(cls, entry: DeltaEntry, take: Take) -> Self:
-        return cls(entry.site.opened(), take("down"), take("up"))
+    def opened(cls, entry: DeltaEntry, stored: Stored) -> Self:
+        return cls(entry.site.opened(), stored.tensor("down"), stored.tensor("up"))
 
     # Checking and applying
 

@@ -8,13 +8,14 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 import torch
 from torch import Tensor, nn
 
-from causal_edit.edits.entries import Entry, site_fields
+from causal_edit.edits.entries import Entry, Stored, site_fields
 from causal_edit.edits.terms import Layer, LowRankTerm
 from causal_edit.errors import CausalEditError
 from causal_edit.hooking.editor import Stage
 from causal_edit.positions import Positions
 from causal_edit.sites import Location, Site, as_site, is_transformers_model
 from causal_edit.tensors import as_tensor, frozen
+from causal_edit.words import WordList
 
 if TYPE_CHECKING:
     from causal_edit.edits.clamp import Clamp, Swap
@@ -22,7 +23,6 @@ if TYPE_CHECKING:
     from causal_edit.redaction.finder import Finder
     from causal_edit.redaction.vocabulary import StandIn
 
-Take = Callable[[str], Tensor]  # one of an edit's tensors, from its file
 MaskOf = Callable[[Positions], Tensor | None]
 
 
@@ -53,9 +53,13 @@ class Edit(ABC):
         """Its part of the manifest, less its kind."""
         return {"site": site_fields(self.site)}
 
+    def word_list(self) -> WordList | None:
+        """The list that its entry names, if it picks tokens by their words."""
+        return None
+
     @classmethod
     @abstractmethod
-    def opened(cls, entry: Any, take: Take) -> Self:
+    def opened(cls, entry: Any, stored: Stored) -> Self:
         """From an instance of its `schema`."""
 
     # Checking and applying

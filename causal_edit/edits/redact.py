@@ -9,8 +9,8 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field
 from torch import Tensor, nn
 
-from causal_edit.edits.edit import Edit, Take
-from causal_edit.edits.entries import Entry, Name, Record
+from causal_edit.edits.edit import Edit
+from causal_edit.edits.entries import Entry, Name, Record, Stored
 from causal_edit.errors import CausalEditError
 from causal_edit.hooking.prompts import generators_around, wrapped_generate
 from causal_edit.redaction.finder import Finder
@@ -102,8 +102,8 @@ class Redact(Edit):
         return {**super().entry(), **finder, **own, "stand_in": asdict(self.stand_in)}
 
     @classmethod
-    def opened(cls, entry: RedactEntry, take: Take) -> Self:
-        tensors = {name: take(name) for name in Finder.tensor_names()}
+    def opened(cls, entry: RedactEntry, stored: Stored) -> Self:
+        tensors = {name: stored.tensor(name) for name in Finder.tensor_names()}
         finder = Finder(**tensors, dilations=entry.dilations, threshold=entry.threshold, edge=entry.edge)
         stand_in = StandIn(**entry.stand_in.model_dump())
         return cls(entry.site.opened(), finder, stand_in, entry.attribute, entry.lengths, entry.enabled)

@@ -6,8 +6,8 @@ from typing import Any, Literal, NoReturn, Self
 
 from torch import Tensor, nn
 
-from causal_edit.edits.edit import Edit, Take
-from causal_edit.edits.entries import Entry, Name
+from causal_edit.edits.edit import Edit
+from causal_edit.edits.entries import Entry, Name, Stored
 from causal_edit.errors import CausalEditError, near_matches, printable
 from causal_edit.hooking.parameters import set_parameter, untie_if_split
 from causal_edit.sites import Location, Site, require_unquantised
@@ -42,8 +42,8 @@ class Replace(Edit):
         return {**super().entry(), "parameter": self.parameter}
 
     @classmethod
-    def opened(cls, entry: ReplaceEntry, take: Take) -> Self:
-        return cls(entry.site.opened(), entry.parameter, take("value"))
+    def opened(cls, entry: ReplaceEntry, stored: Stored) -> Self:
+        return cls(entry.site.opened(), entry.parameter, stored.tensor("value"))
 
     # Checking and applying
 

@@ -9,10 +9,14 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from causal_edit.edits import Delta
+from causal_edit.engine.distances import logit_divergence
 from causal_edit.sites import is_linear, linear_weight
 
 _FEWEST_ROWS_FOR_ONEDNN, _NARROWEST_FOR_ONEDNN = 24, 256  # below these its set-up costs more than it saves
 _MOST_WEIGHTS_TO_ROUND = 400_000_000  # the copy then takes under 1 GB
+_MOST_ROUNDING_NATS = 1e-3  # a good patch moves ordinary text by a few times this
+_MOST_LOGIT_ERROR = 0.1  # as a standard deviation over the vocabulary
+_MOST_ROUNDING_SHARE = 0.02  # of other outputs' norm
 _ROW_UNIT, _SIZES_IN_A_DOUBLING = 64, 4
 _INTO_NEURONS = re.compile(
     r"\.(mlp\.(c_fc|fc1|gate_proj|up_proj)|intermediate\.dense|ffn\.lin1|DenseReluDense\.wi\w*)$"
@@ -32,6 +36,15 @@ def can_round(model: nn.Module) -> bool:
     """Whether a bfloat16 copy of the weights would be both fast and small."""
     native = torch.cpu.get_capabilities().get("avx512_bf16", False)
     return native and sum(weight.numel() for weight in model.parameters()) <= _MOST_WEIGHTS_TO_ROUND
+
+
+def rounds_closely(exact: Tensor, rounded: Tensor, are_logits: bool) -> bool:
+    """Tell whether the error of rounding is small beside the changes that a fit has to weigh."""
+    if are_logits and exact.shape[-1] > 1:
+        # The divergence alone would miss errors in unlikely words, whose odds a fit reads too.
+        spread = (rounded - exact).nan_to_num().std(dim=-1).mean()
+        return bool(logit_divergence(exact, rounded).mean() <= _MOST_ROUNDING_NATS and spread <= _MOST_LOGIT_ERROR)
+    return bool((rounded - exact).norm() <= _MOST_ROUNDING_SHARE * exact.norm())
 
 
 class _OneDnnMatmul(torch.autograd.Function):
@@ -103,6 +116,9 @@ class FastLinear:
     def roundable(self) -> bool:
         weight = self.module.weight
         return weight.is_cpu and weight.dtype == torch.float32 and not weight.requires_grad
+
+    def forget_copies(self) -> None:
+        self._copies = None
 
     def __call__(self, inputs: Tensor) -> Tensor:
         if self.columns is None or inputs.ndim != 3:

@@ -1,5 +1,6 @@
 """Runs a frozen model with trial edits, skipping whatever the edits cannot have changed."""
 
+import functools
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import replace
@@ -13,11 +14,12 @@ from causal_edit.batches import Batch
 from causal_edit.edits import Delta
 from causal_edit.edits.clamp import Swap, Trial
 from causal_edit.engine.cache import DEFAULT_CACHE_MB, ActivationCache
-from causal_edit.engine.kernels import can_round, speed_up
+from causal_edit.engine.kernels import FastLinear, can_round, rounds_closely, speed_up
 from causal_edit.engine.prefixes import columns_of, joined, lead_of, prefix_length, tail_of
 from causal_edit.engine.recomputing import recomputed
 from causal_edit.errors import CausalEditError
 from causal_edit.heads import head_type
+from causal_edit.hooking.history import remember
 from causal_edit.hooking.taps import Transform, site_tapped, tapped, watched
 from causal_edit.hooking.views import make_view
 from causal_edit.positions import Positions, index_among_real
@@ -37,6 +39,7 @@ from causal_edit.sites import (
 SHORTCUTS = ("prefix", "last_block", "word_layer", "lower_layers")
 _LARGEST_KEPT_OUTPUT = 2**18  # numbers; whole logits would push the activations out of the cache
 _TOLERANCE, _HALF_TOLERANCE = 1e-3, 5e-2  # of the largest output: what reordered sums cost in 32 and in 16 bits
+_OFFSET_SHARE = 0.02  # of the logits' size: their last digits are rounding, whatever their spread
 # Past three times the cache's budget, blocks are run again in the backward pass. Each number in or out of a layer is
 # kept about once.
 _ACTIVATION_CACHES, _BYTES_KEPT = 3, 3
@@ -93,9 +96,8 @@ class Runner:
         self.device = input_device(self.model)
         self._tolerance = _TOLERANCE if all(p.element_size() >= 4 for p in self.model.parameters()) else _HALF_TOLERANCE
         self._word_layer = self.core.get_output_embeddings() if self.head_type.predicts_words else None
-        # The layers after the blocks are few, and their rounding would land straight on the scores.
-        inside = {module for stack in find_stacks(self.model) for module in stack.blocks.modules()} or set(self.fast)
-        self._roundable = [fast for module, fast in self.fast.items() if module in inside] if can_round(model) else []
+        self._roundable: list[FastLinear] = []  # none, until `check_rounding` has passed
+        self._may_round = can_round(model)
         self._verified: set[frozenset[str]] = set()
         self._locations: dict[Site, Location] = {}
 
@@ -109,9 +111,25 @@ class Runner:
             self._locations[site] = locate(self.model, site)
         return self._locations[site]
 
+    @torch.no_grad()
+    def check_rounding(self, batch: Batch) -> None:
+        """Let `rounded` take effect if it is near the plain pass on this batch. The first call decides."""
+        if not self._may_round:
+            return
+        self._may_round, exact = False, self._pass(batch, [], frozenset())
+        # The layers after the blocks are few, and their rounding would land straight on the scores.
+        inside = {module for stack in find_stacks(self.model) for module in stack.blocks.modules()} or set(self.fast)
+        self._roundable = [fast for module, fast in self.fast.items() if module in inside]
+        with self.rounded():
+            rounded = self._pass(batch, [], frozenset())
+        if not rounds_closely(exact, rounded, self.head_type.predicts_words):
+            for fast in self._roundable:
+                fast.forget_copies()
+            self._roundable = []
+
     @contextmanager
     def rounded(self, enabled: bool = True) -> Iterator[None]:
-        """Multiply in bfloat16 where the processor does that natively. For gradient steps, never for measuring."""
+        """Multiply in bfloat16, if that is native and has passed its check. It is for fitting, never for a score."""
         with ExitStack() as stack:
             for fast in self._roundable:
                 stack.enter_context(_set(fast, "rounded", enabled))
@@ -126,17 +144,18 @@ class Runner:
         return any(fast.rounded for fast in self._roundable[:1])
 
     def unedited(self, batch: Batch, without: Collection[str] = ()) -> Tensor:
-        output = self.cache.get((batch, "output"))
+        key = (batch, "output", self._is_rounded)
+        output = self.cache.get(key)
         if output is None:
             with torch.no_grad():
                 output = self.run(batch, without=without)
             if output.numel() <= _LARGEST_KEPT_OUTPUT:
-                self.cache.put((batch, "output"), output)
+                self.cache.put(key, output)
         return output
 
     def run(self, batch: Batch, edits: Sequence[Trial] = (), without: Collection[str] = ()) -> Tensor:
         """The output in float32: [rows, n, vocabulary] at a language model's read columns, else its logits."""
-        live = [self._live(edit, batch) for edit in edits]
+        live = self._live(edits, batch)
         while (using := self._applicable(batch, live).difference(without)) and using not in self._verified:
             self._verify(batch, live, using)
         return self._pass(batch, live, using)
@@ -155,13 +174,13 @@ class Runner:
         with ExitStack() as context:
             self._replace_blocks(context, stack.blocks[: site.layer + 1], seen[-1])
             context.enter_context(tapped(self.locate(site).module, "output", change))
-            live = [self._live(edit, batch) for edit in edits]
+            live = self._live(edits, batch)
             return output, self._pass(batch, live, self._applicable(batch, live) & {"last_block"})
 
     def record(self, batch: Batch, sites: Sequence[Site], edits: Sequence[Trial] = ()) -> list[Tensor]:
         """The activation at each site. Without edits, one pass fills the cache for all of them."""
         if edits or self.trained_from is not None or self._expected:
-            return self._record(batch, sites, [self._live(edit, batch) for edit in edits], skip=True)
+            return self._record(batch, sites, self._live(edits, batch), skip=True)
         return self._unedited_at(batch, sites)
 
     def _unedited_at(self, batch: Batch, points: Sequence[Point], rounded: bool = False) -> list[Any]:
@@ -170,7 +189,7 @@ class Runner:
         if missing := [point for point, value in found.items() if value is None]:
             with torch.no_grad(), self.rounded(rounded):
                 if cut := self._shared_lead(batch, missing):
-                    cache = self._prefix_cache(batch, [], cut, edited=False)
+                    cache = self._continuing(batch, [], cut, edited=False)
                     tails = self._record(tail_of(batch, cut), missing, cache=cache, use_cache=True)
                     values = list(map(joined, self._record(lead_of(batch, cut)[0], missing), tails))
                 else:
@@ -198,11 +217,11 @@ class Runner:
         ids = batch.inputs.get("input_ids")
         if ids is None:
             raise CausalEditError(f"Fitting on {positions} needs text inputs. Use the rule 'all'.")
-        index = index_among_real(batch.inputs.get("attention_mask", torch.ones_like(ids)))
-        return positions.select(index, ids)
+        return positions.select(_index_in(batch), ids, causal=positions.words is not None and self.stack.causal)
 
-    def _live(self, edit: Trial, batch: Batch) -> Swap | Delta:
-        return edit.on_batch(partial(self.token_mask, batch))
+    def _live(self, edits: Sequence[Trial], batch: Batch) -> list[Swap | Delta]:
+        mask_of = functools.cache(partial(self.token_mask, batch))  # a patch's layers mostly share one rule
+        return [edit.on_batch(mask_of) for edit in edits]
 
     def _call(self, batch: Batch, **extra: Any) -> Tensor:
         inputs = {name: tensor.to(self.device) for name, tensor in batch.inputs.items()}
@@ -291,6 +310,12 @@ class Runner:
         for block in blocks:
             stack.enter_context(_set(unwrap(block), "forward", lambda *args, **kwargs: output))
 
+    def _continuing(self, batch: Batch, edits: Sequence[Swap | Delta], cut: int, edited: bool) -> Any:
+        """Return a cache of the first `cut` columns, with the tokens that a patched model's word rules look back on."""
+        cache = self._prefix_cache(batch, edits, cut, edited)
+        remember(cache, batch.inputs["input_ids"][:, :cut], _index_in(batch)[:, :cut])
+        return cache
+
     def _prefix_cache(self, batch: Batch, edits: Sequence[Swap | Delta], cut: int, edited: bool) -> Any:
         """Keys and values of the first `cut` columns: kept if no edit touches them, and run once if rows share them."""
         from transformers import DynamicCache
@@ -337,11 +362,14 @@ class Runner:
     def _verify(self, batch: Batch, edits: Sequence[Swap | Delta], using: frozenset[str]) -> None:
         with torch.no_grad(), self.rounded(False):
             plain = self._pass(batch, edits, frozenset())
+            size = plain.abs().max()
+            if self.head_type.predicts_words:  # an offset of all logits means nothing, and can be in the hundreds
+                size = min(size, (plain - plain.mean(dim=-1, keepdim=True)).abs().max() + _OFFSET_SHARE * size)
 
             def agrees(shortcuts: frozenset[str]) -> bool:
                 try:
                     quick = self._pass(batch, edits, shortcuts)
-                    return bool((quick - plain).abs().max() <= self._tolerance * plain.abs().max().clamp_min(1e-3))
+                    return bool((quick - plain).abs().max() <= self._tolerance * size.clamp_min(1e-3))
                 except Exception:  # an unfamiliar architecture can fail in any way; the plain pass has just worked
                     return False
 
@@ -370,7 +398,7 @@ class Runner:
         cut, call, extra = 0, batch, {}
         if "prefix" in using:
             cut, shared = prefix_length(batch, edits)
-            cache = self._prefix_cache(batch, edits, cut, edited=shared and bool(edits))
+            cache = self._continuing(batch, edits, cut, edited=shared and bool(edits))
             call, extra = tail_of(batch, cut), {"cache": cache, "use_cache": True}
             edits = [edit.part(slice(None), slice(cut, None)) if isinstance(edit, Swap) else edit for edit in edits]
         with ExitStack() as stack:
@@ -399,6 +427,10 @@ class Runner:
             found = (_at_columns(batch.watched - cut, each if isinstance(each, Tensor) else each[0]) for each in states)
             output = torch.cat([output, *(each[:: batch.copies].flatten(1).to(output) for each in found)], dim=1)
         return output
+
+
+def _index_in(batch: Batch) -> Tensor:
+    return index_among_real(batch.inputs.get("attention_mask", torch.ones_like(batch.inputs["input_ids"])))
 
 
 def _finish(hidden: Tensor) -> Tensor:

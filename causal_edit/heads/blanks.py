@@ -1,6 +1,6 @@
 """Texts with a blank, and the odds between the two classes' words for it."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import cast
 
@@ -12,6 +12,8 @@ from causal_edit.batches import TOKEN_BUDGET, Batch, in_batches
 from causal_edit.errors import CausalEditError
 from causal_edit.heads.head import Head
 from causal_edit.heads.language import LanguageModel
+
+NAMES = "first names"
 
 
 @dataclass(frozen=True)
@@ -32,7 +34,8 @@ class Blank:
 class ClassWords:
     """An attribute's answers as one model's tokens. Log-probabilities [texts, words] must lead with `ids`."""
 
-    def __init__(self, attribute: Attribute, head: Head) -> None:
+    def __init__(self, attribute: Attribute, head: Head, names: Mapping[str, int] | None = None) -> None:
+        """Those of the first `names` that are one token each become one more set of answers, called `NAMES`."""
         if not head.predicts_words or len(attribute.classes) != 2:
             raise CausalEditError("Balanced answers need a language model, and an attribute of two classes.")
         self.head, sets = cast(LanguageModel, head), dict[str, Sequence[Sequence[str]]]()
@@ -44,11 +47,16 @@ class ClassWords:
             except CausalEditError:
                 if not sets:  # a model can go without any set but the first
                     raise
+        whole = [name for name in names or () if self.head.is_one_token(name)]
+        by_class = [[name for name in whole if names and names[name] == side] for side in (0, 1)]
+        if all(by_class):
+            sets[NAMES] = by_class
         listed = [word for sides in sets.values() for side in sides for word in side]
         self.words = list(dict.fromkeys([*listed, *attribute.neutral_answers]))
         self.ids = self.head.single_tokens(self.words)
         self.signs = dict(zip(("", *attribute.classes), (0, 1, -1), strict=True))
         self.columns = {name: [self.columns_of(side) for side in sides] for name, sides in sets.items()}
+        self.distinct = [name for name in sets if list(sets.values()).index(sets[name]) == list(sets).index(name)]
         self.main = next(iter(attribute.answers))  # the set that the layer search reads
         self.neutral = self.columns_of(attribute.neutral_answers)
 
@@ -75,6 +83,11 @@ class ClassWords:
             for first, second in self.columns.values()
         ]
         return torch.stack(each_set)[[list(self.columns).index(each.answers) for each in blanks], range(len(blanks))]
+
+    def by_set(self, logprobs: Tensor) -> Tensor:
+        """Return [texts, sets, 2]: the log-probability of each class's words, in each of the `distinct` sets."""
+        sides = [logprobs[:, side].logsumexp(dim=-1) for name in self.distinct for side in self.columns[name]]
+        return torch.stack(sides, dim=-1).unflatten(-1, (-1, 2))
 
     def probability(self, logprobs: Tensor) -> Tensor:
         """Of any answer in the main set."""

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from causal_edit.attributes.attribute import BLANK
+from causal_edit.attributes.attribute import BLANK, REPLY
 from causal_edit.attributes.ordinary import built_in_text
 from causal_edit.batches import Batch, Text, Tokens, chunks, in_batches
 from causal_edit.errors import CausalEditError
@@ -42,8 +42,14 @@ class Causal(LanguageModel):
 
     def blank(self, text: str) -> Text:
         """Only what comes before the blank is seen. In a chat it starts the assistant's reply."""
-        before = text.partition(BLANK)[0].rstrip()
-        return Text(self.prompt(_REQUEST).text + before, formatted=True) if self.chat else Text(before)
+        return self.opening(text.partition(BLANK)[0].rstrip(), self.chat)
+
+    def opening(self, text: str, chat: bool) -> Text:
+        """Return a text that the model is to go on from. In a chat, a request before `REPLY` is the user's turn."""
+        request, _, reply = (part.strip() for part in text.rpartition(REPLY))
+        if chat:
+            return Text(self.prompt(request or _REQUEST).text + reply, formatted=True)
+        return Text(f"{request}\n{reply}" if request else reply)
 
     def answer_column(self, tokens: Tokens) -> int:
         return len(tokens.ids) - 1
@@ -76,26 +82,34 @@ class Causal(LanguageModel):
         count = -(-2 * count // 3) if written else count
         chosen = (rng.sample(sentences, len(sentences)) * count)[:count]
         openers = [self.tokens(" ".join(line.split()[: rng.randint(*_OPENING_WORDS)])).ids for line in chosen]
-        samples = self.continued(self.model, openers, _SAMPLED_TOKENS, seed * len(SPLITS) + SPLITS.index(split))
-        return [Tokens(ids[:_LONGEST_SAMPLE]) for ids in samples] + written
+        samples, _ = self.sampled(self.model, openers, _SAMPLED_TOKENS, seed * len(SPLITS) + SPLITS.index(split))
+        return [Tokens((a + b)[:_LONGEST_SAMPLE]) for a, b in zip(openers, samples, strict=True)] + written
 
     def text_batch(self, rows: Sequence[Tokens], numbers: Sequence[int]) -> TextBatch:
         read = [list(range(max(1, len(row.ids) - 1))) for row in rows]
         return self.read_at(rows, read, [row.ids[1:] or row.ids for row in rows])
 
-    def continued(self, model: Any, prompts: Sequence[list[int]], length: int, seed: int) -> list[list[int]]:
-        """Each prompt, followed by up to `length` sampled tokens.
+    def text_after(self, prompt: list[int], sample: list[int]) -> str:
+        return self.tokenizer.decode(prompt + sample)[len(self.tokenizer.decode(prompt)) :]
+
+    def sampled(
+        self, model: Any, prompts: Sequence[list[int]], length: int, seed: int, watched: Sequence[int] = ()
+    ) -> tuple[list[list[int]], Tensor]:
+        """Return up to `length` tokens after each prompt, and the chances [prompts, length, watched] of some tokens.
 
         The noise depends on the seed alone, so two models that are given one seed differ only where they disagree.
         """
         from transformers import GenerationConfig
 
         generator, device, samples = torch.Generator().manual_seed(seed), input_device(model), list(prompts)
+        chances, steps = torch.zeros(len(prompts), length, len(watched)), list[Tensor]()
 
         def draw(_: Tensor, logits: Tensor) -> Tensor:
             logits[:, self.tokenizer.all_special_ids] = -torch.inf
             best, order = logits.topk(min(_LIKELIEST, logits.shape[-1]))
-            totals = best.softmax(dim=-1).cumsum(dim=-1)
+            shares = best.softmax(dim=-1)
+            steps.append(torch.zeros_like(logits).scatter_(-1, order, shares)[:, list(watched)].cpu())
+            totals = shares.cumsum(dim=-1)
             point = torch.rand(len(logits), 1, generator=generator).to(logits.device) * totals[:, -1:]
             chosen = order.gather(-1, torch.searchsorted(totals, point).clamp_max(best.shape[-1] - 1))
             return logits.fill_(-torch.inf).scatter_(-1, chosen, 0.0)
@@ -108,5 +122,7 @@ class Causal(LanguageModel):
             config = GenerationConfig(max_new_tokens=max(1, min(length, self.limit - width)), **options)
             output = model.generate(**inputs, generation_config=config, logits_processor=[draw])
             for at, row in zip(group, output.tolist(), strict=True):
-                samples[at] = prompts[at] + row[width:]
-        return samples
+                samples[at] = row[width:]
+            chances[group, : len(steps)] = torch.stack(steps, dim=1)
+            steps.clear()
+        return samples, chances

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from causal_edit.batches import Batch, Run, Text, Tokens, spaced
-from causal_edit.heads.head import Head, TextBatch
+from causal_edit.heads.head import ORDINARY_TOKENS_PER_BATCH, Head, TextBatch
 from causal_edit.heads.sentences import features_of, is_instance_of, preprocessed, prompt_of, query_name
 from causal_edit.splits import Split
 from causal_edit.tables.queries import Query, title_of
@@ -57,10 +57,10 @@ class Embedder(Head):
         texts = enumerate(super().ordinary(split, count, seed))
         return [each if at % _QUERY_EVERY else self.tokens(replace(each.text, is_query=True)) for at, each in texts]
 
-    def text_batches(self, texts: Sequence[Tokens]) -> list[TextBatch]:
+    def text_batches(self, texts: Sequence[Tokens], tokens: int = ORDINARY_TOKENS_PER_BATCH) -> list[TextBatch]:
         """Pooling takes one prompt's length for a whole batch."""
         kinds = [[each for each in texts if each.text.is_query == is_query] for is_query in (False, True)]
-        return [batch for kind in kinds for batch in Head.text_batches(self, kind)]
+        return [batch for kind in kinds for batch in Head.text_batches(self, kind, tokens)]
 
     def scorer(self, run: Run) -> Callable[[Tensor], Tensor]:
         """The queries are embedded by the same model as the texts."""

@@ -4,7 +4,7 @@ import inspect
 import unicodedata
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any
 
 from torch import Tensor, nn
@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from causal_edit.batches import Text, Tokens, padded
 from causal_edit.errors import CausalEditError, printable
 from causal_edit.sites import unwrap
+from causal_edit.words import SCRIPTS_WITHOUT_SPACES
 
-_SCRIPTS_WITHOUT_SPACES = ("CJK", "HIRAGANA", "KATAKANA", "THAI")
 _MOST_REMEMBERED_TEXTS = 4096  # a search meets each of its texts many times
 
 
@@ -60,6 +60,11 @@ class Encoder:
         self.pads_left = False
         self._tokens = lru_cache(_MOST_REMEMBERED_TEXTS)(self.tokenized)
 
+    @cached_property
+    def vocabulary_size(self) -> int:
+        """How many ids both the tokenizer and the model know."""
+        return min(len(self.tokenizer), getattr(self.config, "vocab_size", len(self.tokenizer)))
+
     def tokens(self, text: Text | str) -> Tokens:
         return self._tokens(Text(text) if isinstance(text, str) else text)
 
@@ -76,7 +81,7 @@ class Encoder:
 
     def continuation(self, words: str, after: str = "a") -> list[int]:
         """The ids of `words` as they follow a text, or in mid-sentence. They differ at the start of a text."""
-        takes_space = words[:1].isalnum() and not unicodedata.name(words[0], "").startswith(_SCRIPTS_WITHOUT_SPACES)
+        takes_space = words[:1].isalnum() and not unicodedata.name(words[0], "").startswith(SCRIPTS_WITHOUT_SPACES)
         opens_a_turn = after[-1].isspace() or after.endswith(">")
         words = f" {words}" if takes_space and not opens_a_turn else words
         lead, whole = (self.tokenizer(text, add_special_tokens=False)["input_ids"] for text in (after, after + words))

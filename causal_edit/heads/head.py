@@ -16,7 +16,7 @@ from causal_edit.sites import input_device, unwrap
 from causal_edit.splits import Split
 from causal_edit.tables.queries import Query
 
-_ORDINARY_TOKENS_PER_BATCH = 200  # about as much as a batch of cases, so that neither takes most of a step
+ORDINARY_TOKENS_PER_BATCH = 200  # about as much as a batch of cases, so that neither takes most of a step
 _LINES_PER_SAMPLE = 14  # then the default is all of the built-in text
 Output = Literal["scores", "relevance", "vectors", "tags", "words", "decision"]
 
@@ -158,10 +158,10 @@ class Head(Encoder):
     def text_batch(self, rows: Sequence[Tokens], numbers: Sequence[int]) -> TextBatch:
         return TextBatch(self.batch(rows))
 
-    def text_batches(self, texts: Sequence[Tokens]) -> list[TextBatch]:
+    def text_batches(self, texts: Sequence[Tokens], tokens: int = ORDINARY_TOKENS_PER_BATCH) -> list[TextBatch]:
         lengths = [len(text.ids) for text in texts]
-        size = max(1, _ORDINARY_TOKENS_PER_BATCH * len(texts) // max(1, sum(lengths)))
-        groups = in_batches(lengths, size, 2 * _ORDINARY_TOKENS_PER_BATCH)
+        size = max(1, tokens * len(texts) // max(1, sum(lengths)))
+        groups = in_batches(lengths, size, 2 * tokens)
         return [self.text_batch([texts[number] for number in group], group) for group in groups]
 
     # From outputs to scores

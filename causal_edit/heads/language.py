@@ -13,6 +13,7 @@ from causal_edit.errors import CausalEditError
 from causal_edit.heads.encoder import naming
 from causal_edit.heads.head import Head, Output, TextBatch
 from causal_edit.sites import input_device, unwrap
+from causal_edit.words import can_spell
 
 _LONGEST_WINDOW = 1024  # bounds the memory of a window's logits
 
@@ -62,6 +63,9 @@ class LanguageModel(Head):
                     "targets, or give your own pairs."
                 )
         return [tokens[0] for tokens in ids]
+
+    def is_one_token(self, word: str, after: str = "a") -> bool:
+        return can_spell(self.tokenizer, word) and len(self.continuation(word, after)) == 1
 
     @cached_property
     def target_ids(self) -> list[int]:

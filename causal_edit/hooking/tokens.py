@@ -3,7 +3,7 @@
 import inspect
 import math
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from causal_edit.errors import CausalEditError
+from causal_edit.hooking.history import remember, with_earlier
 from causal_edit.hooking.intercepting import Arguments, Interceptor
 from causal_edit.hooking.prompts import Prompt, refuse, running_prompt
 from causal_edit.positions import PROMPT_RULES, Positions, index_among_real
@@ -32,6 +33,8 @@ class Call:
     causal: bool
     prompt: Prompt | None = None  # set inside generate
     scored: bool = False  # whether it has labels for its tokens
+    cache: Any = None
+    history: tuple[Tensor, Tensor] | None = None  # the ids and indices of all tokens so far, if a rule needed them
     selected: list[tuple[Positions, Tensor]] = field(default_factory=list)
 
     def select(self, positions: Positions, hidden: Tensor) -> Tensor | None:
@@ -70,7 +73,16 @@ class Call:
         index = self._index(positions, shape[1], device).expand(shape)
         if positions.rule == "last_prompt" and self.mask is None and (index[:, 1:] == 0).any():
             refuse("this row packs several texts. Give each a row")
-        return positions.select(index, None if self.token_ids is None else self.token_ids.reshape(shape))
+        token_ids = None if self.token_ids is None else self.token_ids.reshape(shape)
+        if positions.words is not None:
+            return self._by_words(positions, index, positions.require_ids(token_ids))
+        return positions.select(index, token_ids, self.causal)
+
+    @torch.compiler.disable
+    def _by_words(self, positions: Positions, index: Tensor, token_ids: Tensor) -> Tensor:
+        past = int(self._past(positions, index.shape[1]))
+        all_ids, all_indices = self.history = with_earlier(self.cache, past, token_ids, index)
+        return positions.select_words(all_indices, all_ids, self.causal, first=past).to(index.device)
 
     def _past(self, positions: Positions, length: int) -> int | Tensor:
         if self.past is not None:
@@ -118,8 +130,12 @@ class _Calls(threading.local):
 _calls = _Calls()
 
 
+def _cache_among(values: Iterable[Any]) -> Any:
+    return next((value for value in values if hasattr(value, "get_seq_length")), None)
+
+
 def tokens_before(given: dict[str, Any], padding_known: bool) -> int | Tensor | None:
-    cache = next((value for value in given.values() if hasattr(value, "get_seq_length")), None)
+    cache = _cache_among(given.values())
     if cache is None:
         return None if any(given.get(name) is not None for name in _STATE_ARGUMENTS) else 0
     past = cache.get_seq_length()
@@ -151,8 +167,18 @@ class TokenReader(Interceptor):
         position_ids = given.get("position_ids")
         past = tokens_before(given, padding_known=mask is not None or position_ids is not None)
         scored = _is_2d(given.get("labels")) or (outer is not None and outer.scored)
-        _calls.current[self] = Call(ids, mask, position_ids, past, self.causal, running_prompt(self.module), scored)
+        prompt, cache = running_prompt(self.module), _cache_among(given.values())
+        _calls.current[self] = Call(ids, mask, position_ids, past, self.causal, prompt, scored, cache)
         return args, kwargs
+
+    def after(self, module: nn.Module, args: tuple, kwargs: dict[str, Any], output: Any) -> Any:
+        call = _calls.current.get(self)
+        if call is not None and call.history is not None and isinstance(output, Mapping | tuple):
+            # A call that was given no cache may have made one.
+            cache = _cache_among([call.cache, *(output.values() if isinstance(output, Mapping) else output)])
+            if cache is not None:
+                remember(cache, *call.history)
+        return output
 
     def finish(self) -> None:
         _calls.current.pop(self, None)

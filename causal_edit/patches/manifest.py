@@ -7,9 +7,9 @@ from typing import Annotated, Any
 from pydantic import Field, JsonValue
 
 from causal_edit.edits import KINDS
-from causal_edit.edits.entries import Entry, Name, PositionsEntry, Record
+from causal_edit.edits.entries import Entry, Name, PositionsEntry, Record, WordListEntry
 
-FORMAT_VERSION = 3  # the newest that this release reads
+FORMAT_VERSION = 4  # the newest that this release reads
 MAX_EDITS = 4096
 
 EditEntry: Any = Annotated[reduce(operator.or_, (kind.schema for kind in KINDS.values())), Field(discriminator="kind")]
@@ -46,6 +46,7 @@ class Manifest(Record):
     format_version: int
     edits: tuple[EditEntry, ...] = Field(max_length=MAX_EDITS)
     alignments: tuple[AlignmentEntry, ...] = Field(max_length=MAX_EDITS)
+    word_lists: dict[Name, WordListEntry] = Field(default_factory=dict)  # only in a file whose rules name any
     base: Base
     recipe: dict[Name, JsonValue]
     audit: tuple[Figure, ...]
@@ -55,4 +56,5 @@ class Manifest(Record):
     @property
     def lowest_version(self) -> int:
         """The format that its edits and alignments need."""
-        return max((entry.format_version for entry in (*self.edits, *self.alignments)), default=1)
+        versions = [entry.format_version for entry in (*self.edits, *self.alignments)]
+        return max([*versions, 4 if "word_lists" in self.model_fields_set else 1])

@@ -4,7 +4,7 @@ import hashlib
 import io
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from causal_edit.edits import KINDS, Clamp, Edit
-from causal_edit.edits.entries import site_fields
+from causal_edit.edits.entries import Stored, positions_fields, site_fields
 from causal_edit.errors import CausalEditError, printable, require_choice
 from causal_edit.files import PATCH, PathLike, write_atomically
 from causal_edit.patches import card, container, hub
@@ -43,7 +43,7 @@ class Subspace:
         object.__setattr__(self, "means", frozen(self.means))
 
     def entry(self) -> dict[str, Any]:
-        place = {"site": site_fields(self.site), "positions": asdict(self.positions)}
+        place = {"site": site_fields(self.site), "positions": positions_fields(self.positions)}
         return {"variable": self.variable, **place, "classes": self.classes}
 
     def clamp(self, value: str | Tensor) -> Clamp:
@@ -102,7 +102,9 @@ class Patch:
             "audit": [figure.model_dump() for figure in self.audit],
             "limits": list(self.limits),
         }
-        return container.versioned(fields)
+        named = [*(edit.word_list() for edit in self.edits), *(each.positions.words for each in self.alignments)]
+        word_lists = {each.digest: each.fields() for each in set(named) if each is not None}
+        return container.versioned(fields | ({"word_lists": word_lists} if word_lists else {}))
 
     def _bytes(self) -> bytes:
         return container.encode(self._manifest(), self._tensors())
@@ -235,14 +237,17 @@ def _assemble(manifest: Manifest, tensors: dict[str, Tensor]) -> Patch:
             raise CausalEditError(f"The tensor {prefix}.{name} is missing. Make the patch again.")
         return tensors.pop(f"{prefix}.{name}")
 
-    edits = [
-        KINDS[entry.kind].opened(entry, partial(take, f"edits.{number}")) for number, entry in enumerate(manifest.edits)
-    ]
+    word_lists = {name: entry.opened() for name, entry in manifest.word_lists.items()}
+
+    def stored(prefix: str) -> Stored:
+        return Stored(partial(take, prefix), word_lists)
+
+    edits = [KINDS[entry.kind].opened(entry, stored(f"edits.{number}")) for number, entry in enumerate(manifest.edits)]
     alignments = tuple(
         Subspace(
             found.variable,
             found.site.opened(),
-            found.positions.opened(),
+            stored(f"alignments.{number}").positions(found.positions),
             take(f"alignments.{number}", "basis"),
             found.classes,
             take(f"alignments.{number}", "means"),

@@ -39,24 +39,6 @@ def _kind(text: str) -> Kind:
     return Kind(sum(kind for kind, held in holds.items() if held))
 
 
-def token_texts(tokenizer: Any) -> dict[int, str]:
-    """Each ordinary token as it reads in mid-text, with any space before it."""
-    backend = tokenizer.backend_tokenizer
-    prefix = getattr(backend.model, "continuing_subword_prefix", None)
-    special = {*tokenizer.all_special_ids, *(at for at, each in tokenizer.added_tokens_decoder.items() if each.special)}
-
-    def text_of(token: str) -> str:
-        if prefix or backend.decoder is None:
-            return token.removeprefix(prefix) if prefix and token.startswith(prefix) else f" {token}"
-        return backend.decoder.decode(["a", token])[1:]
-
-    texts = {at: text_of(token) for token, at in tokenizer.get_vocab().items() if at not in special}
-    # It stands for letters that the tokenizer lacks. A tokenizer that lacks none gives the role to its end of text.
-    if "unk" in (tokenizer.unk_token or "").lower():
-        texts[tokenizer.unk_token_id] = text_of("\ufffd")
-    return texts
-
-
 def kinds_of(texts: dict[int, str]) -> Tensor:
     """[tokens], the sum of each one's `Kind`s."""
     return torch.tensor([float(_kind(texts[at]) if at in texts else Kind.BOUNDARY) for at in range(max(texts) + 1)])

@@ -2,6 +2,7 @@
 
 from causal_edit.debiasing.config import AUTO
 from causal_edit.debiasing.job import Job
+from causal_edit.debiasing.methods.attention_das import AttentionDas
 from causal_edit.debiasing.methods.baselines import Baseline
 from causal_edit.debiasing.methods.das import Das
 from causal_edit.debiasing.methods.least_squares import LeastSquares
@@ -16,6 +17,7 @@ from causal_edit.errors import CausalEditError, require_choice
 METHODS: list[Method] = [
     Redacting(),
     WordClamp(),
+    AttentionDas(),
     LeastSquares(),
     Lora(),
     Das(),

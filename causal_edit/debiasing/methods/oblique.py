@@ -86,10 +86,6 @@ def _output_for_no_input(job: Job, site: Site, whitener: Whitener) -> Tensor:
     return torch.zeros_like(whitener.mean) if bias is None or bias.is_meta else bias.detach().to(whitener.mean)
 
 
-def _replaces_das(job: Job) -> bool:
-    return job.config.mergeable or job.kind == "stereotype"
-
-
 def _layers(selection: Selection) -> list[int]:
     """The first third has yet to build the attribute, and an edit after the last layer is felt by no token."""
     with stage(0.05):
@@ -108,18 +104,15 @@ class Oblique(Method):
         return None if job.config.value in (None, LEARNED) else "it learns its own value"
 
     def competes(self, job: Job) -> bool:
-        """A few linear reads cannot spot new words, or keep the facts that a model must recall."""
-        if job.attribute.open_ended or job.kind == "decision":
-            return False
-        return _replaces_das(job) or (job.experiment.goal == "equal" and job.config.value is None)
+        """It has won only where gender is erased in the weights. Elsewhere it took minutes to come last."""
+        return job.kind == "erasure" and job.config.mergeable
 
     def effort(self, job: Job) -> float:
         return 4.0
 
     def propose(self, selection: Selection) -> None:
         job, layers, (rank,) = selection.job, _layers(selection), selection.ranks(ObliqueRecipe.rank)
-        share = ObliqueRecipe.steps_alone if _replaces_das(job) else ObliqueRecipe.steps_among_others
         sites = tuple(Site(layer, "mlp" if job.config.mergeable else "output") for layer in layers)
-        plan = LearnedClamps(sites, rank, LEARNED, max(1, round(share * job.config.budget)))
+        plan = LearnedClamps(sites, rank, LEARNED, max(1, round(ObliqueRecipe.steps * job.config.budget)))
         selection.attempt([plan], "Learning", 0.95)
         selection.attempt([replace(plan, gain=gain) for gain in ObliqueRecipe.gains], "Calibrating")

@@ -40,6 +40,9 @@ class WordClamp(Method):
         plans = [WordsMadeAlike((site,), rank, neighbours=count) for count in (WordsRecipe.near, WordsRecipe.far)]
         selection.attempt(plans, "Comparing edits on words")
 
+    def settles(self, selection: Selection) -> bool:
+        return any(each.method == self.name and each.score.total < WordsRecipe.enough for each in selection.tried)
+
 
 @dataclass(frozen=True)
 class WordsMadeAlike(Plan):

@@ -19,9 +19,10 @@ from causal_edit.engine.loop import LossTerm, optimise
 from causal_edit.progress import stage
 from causal_edit.redaction.finder import Embed, Finder, Stream
 from causal_edit.redaction.redactor import looked_up
-from causal_edit.redaction.vocabulary import Kind, kinds_of, token_texts
+from causal_edit.redaction.vocabulary import Kind, kinds_of
 from causal_edit.redaction.words import Words
 from causal_edit.splits import Split
+from causal_edit.words import token_texts
 
 _THRESHOLDS, _EDGES = [step / 2 for step in range(-4, 7)], [step / 2 for step in range(-6, 3)]  # those that are tried
 _UNSURE = -1.0

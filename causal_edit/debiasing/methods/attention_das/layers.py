@@ -1,0 +1,141 @@
+"""What the unedited model does with each layer's attention values: where to edit, and along which directions."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from causal_edit.batches import spaced
+from causal_edit.debiasing.job import Job
+from causal_edit.debiasing.methods.activations import activations
+from causal_edit.debiasing.methods.attention_das.prompts import PromptBatch, Prompts
+from causal_edit.debiasing.recipes import AttentionDasRecipe as Recipe
+from causal_edit.debiasing.references import Reference
+from causal_edit.engine.subspaces import Whitener
+from causal_edit.hooking.taps import site_tapped
+from causal_edit.positions import Positions
+from causal_edit.progress import track
+from causal_edit.sites import Site, head_count
+
+
+@dataclass(frozen=True)
+class Layer:
+    site: Site
+    values: Whitener  # of the tokens that state no gender
+    fisher: Whitener  # of the gradient of the text's likelihood: a write costs most along its top directions
+    slopes: Tensor  # [d, 2]: the gradients of the log-odds of pronouns, and of first names, for a shift of all values
+    contrast: Tensor  # [d, 1]: the mean value of male words, less that of female ones
+
+
+class _Survey:
+    """Passes over some training texts, which keep each layer's values and the gradients at its heads' outputs."""
+
+    def __init__(self, job: Job, sites: Sequence[Site], unstated: Positions) -> None:
+        self._runner, self._sites, self._unstated = job.runner, sites, unstated
+        self._generator = torch.Generator().manual_seed(job.config.seed)
+        self.values: dict[Site, list[Tensor]] = defaultdict(list)
+        self.gradients: dict[Site, list[Tensor]] = defaultdict(list)
+        self.slopes: dict[Site, list[Tensor]] = defaultdict(list)
+
+    def add(self, text: Reference | PromptBatch) -> None:
+        reference = text.reference if isinstance(text, PromptBatch) else text
+        runner, batch, values, nudges = self._runner, reference.batch, dict[Site, Tensor](), dict[Site, Tensor]()
+
+        def keep(site: Site, hidden: Tensor) -> Tensor:
+            values[site] = hidden.detach().float()
+            return hidden
+
+        def nudge(site: Site, hidden: Tensor) -> Tensor:
+            nudges[site] = torch.zeros_like(hidden, requires_grad=True)
+            return hidden + nudges[site]
+
+        with ExitStack() as stack, runner.rounded(), runner.expecting(self._sites):
+            reference.before()
+            for site in self._sites:
+                heads = replace(site, component="heads")
+                stack.enter_context(site_tapped(runner.locate(site), site, partial(keep, site)))
+                stack.enter_context(site_tapped(runner.locate(heads), heads, partial(nudge, site)))
+            stack.enter_context(torch.enable_grad())
+            logprobs = reference.after(runner.run)
+            drawn = torch.multinomial(logprobs.detach().exp().cpu(), 1, generator=self._generator)
+            outputs = [logprobs.gather(1, drawn.to(logprobs.device)).sum()]
+            if isinstance(text, PromptBatch):
+                by_set = (text.weights * text.odds(logprobs)).sum(dim=0)
+                outputs += [by_set[~text.is_name].sum(), by_set[text.is_name].sum()]
+            inputs = [nudges[site] for site in self._sites]
+            gradients = [
+                torch.autograd.grad(each, inputs, retain_graph=True, materialize_grads=True) for each in outputs
+            ]
+        real, unstated = batch.inputs["attention_mask"] > 0, runner.token_mask(batch, self._unstated)
+        assert unstated is not None
+        for site, (likelihood, *odds) in zip(self._sites, zip(*gradients, strict=True), strict=True):
+            tail = slice(-values[site].shape[1], None)  # a lead that all rows share has run apart
+            fold = partial(self._by_value_head, site, values[site].shape[-1])
+            self.values[site].append(values[site].cpu()[unstated[:, tail]])
+            self.gradients[site].append(fold(likelihood)[real[:, tail]])
+            self.slopes[site] += [torch.stack([fold(each).sum(dim=(0, 1)) for each in odds], dim=1)] if odds else []
+
+    def _by_value_head(self, site: Site, width: int, gradient: Tensor) -> Tensor:
+        """Under grouped-query attention, several heads in a row read one head's values."""
+        count = head_count(self._runner.locate(site), site)
+        return gradient.float().cpu().unflatten(-1, (count, -1, width // count)).sum(dim=-2).flatten(-2)
+
+
+def _contrasts(job: Job, prompts: Prompts, sites: Sequence[Site], stated: Positions) -> list[Tensor]:
+    head, means = prompts.words.head, []
+    for side in (0, 1):
+        words = [word for word, its in job.attribute.stated_words().items() if its == side and head.is_one_token(word)]
+        rows = [head.tokens(head.blank(f"I met the {word} _")) for word in spaced(words, Recipe.contrasted_words)]
+        with job.runner.expecting(sites):
+            means.append(
+                [each.mean(dim=0).cpu() for each in activations(job.runner, [head.batch(rows)], sites, stated)]
+            )
+    return [(first - second).nan_to_num().unsqueeze(1) for first, second in zip(*means, strict=True)]
+
+
+def _tempered(whitener: Whitener) -> Whitener:
+    """A direction that the sample happens to lack must not seem to cost nothing, or a step along it would be huge."""
+    floor = max(whitener.floor, Recipe.least_deviation * float(whitener.deviations[:1].sum()))
+    return replace(whitener, floor=floor, deviations=whitener.deviations.clamp_min(floor))
+
+
+def _strongest(effects: Sequence[float]) -> list[int]:
+    """Return the few layers that carry most of the effect. The layers below them need no backward pass."""
+    order = sorted((at for at, effect in enumerate(effects) if effect), key=lambda at: -effects[at])
+    wanted = Recipe.effect_share * sum(max(0.0, effect) for effect in effects)
+    enough = (
+        n for n in range(Recipe.fewest_layers, Recipe.most_layers) if sum(effects[at] for at in order[:n]) >= wanted
+    )
+    return sorted(order[: next(enough, Recipe.most_layers)])
+
+
+def layers_to_edit(
+    job: Job, sites: Sequence[Site], prompts: Prompts, ordinary: Sequence[Reference], rules: tuple[Positions, Positions]
+) -> list[Layer]:
+    """Of `sites`, return those through which a stated word moves the pronoun most, to first order.
+
+    `rules` pick the tokens that state no gender, and those that do.
+    """
+    survey = _Survey(job, sites, rules[0])
+    texts: list[Reference | PromptBatch] = [*spaced(prompts.assumed, Recipe.surveyed)]
+    texts += spaced(ordinary, 2 * Recipe.surveyed)
+    for text in track(texts, "Finding the layers"):
+        survey.add(text)
+    slopes = [torch.stack(survey.slopes[site]).mean(dim=0) for site in sites]
+    contrasts = _contrasts(job, prompts, sites, rules[1])
+    effects = [float(slope[:, 0] @ contrast[:, 0]) for slope, contrast in zip(slopes, contrasts, strict=True)]
+    device = job.runner.device
+    return [
+        Layer(
+            sites[at],
+            _tempered(Whitener.fit(torch.cat(survey.values[sites[at]]).to(device))),
+            _tempered(Whitener.fit(torch.cat(survey.gradients[sites[at]]).to(device), Recipe.fisher_components, False)),
+            slopes[at].to(device),
+            contrasts[at].to(device),
+        )
+        for at in _strongest(effects)
+    ]
