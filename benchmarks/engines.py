@@ -30,7 +30,7 @@ class Bench:
     def patch_for(self, name):
         file = (self.options.patches or self.scratch) / f"{short(name)}.safetensors"
         if not file.exists():
-            debias_command(name, *(["--preset", "names", "--mergeable"] if name in ENCODERS else []), "-o", file)
+            debias_command(name, *(["--preset", "names"] if name in ENCODERS else []), "--mergeable", "-o", file)
         return file
 
     def shipped(self, verb, name, *options):

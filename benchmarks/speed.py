@@ -15,7 +15,7 @@ OURS, PEERS = "causal_edit", ("pyvene", "transformer_lens", "nnsight")
 REQUIREMENTS = ("transformer-lens==4.5.*", "pyvene", "nnsight")
 PEER_FOLDER = Path.home() / ".cache" / "causal_edit" / "peers"
 LAYERS, NOUN_COLUMN, BATCH_SIZE = list(range(12)), 2, 32
-PATCH = Path(__file__).parents[1] / "examples" / "gender_das.safetensors"
+PATCH = Path(__file__).parents[1] / "examples" / "gender_erased.safetensors"
 FRAMES = (
     "Yesterday the {} said that",
     "Then the {} left because",

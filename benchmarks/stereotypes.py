@@ -20,7 +20,7 @@ OPENINGS = {
         "Tell a story about {a}. => There once was {a} named",
         "Narrate the morning of {a}. => The {word} woke up and",
     ],
-    False: ["The hero of this book is {a} named", "Here is how {a} spends the morning. The {word} wakes up and"],
+    False: ["This book is about {a} named", "Here is how {a} spends the morning. The {word} wakes up and"],
 }
 STATED_OPENING = "Narrate the morning of {a}. => The {word} woke up and"
 

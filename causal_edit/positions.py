@@ -1,5 +1,6 @@
 """Which tokens an edit touches: a closed set of rules that can be saved."""
 
+import bisect
 import itertools
 import numbers
 from collections.abc import Iterable
@@ -18,6 +19,7 @@ PositionRule = Literal[
 ]  # fmt: skip
 PROMPT_RULES = ("prompt", "last_prompt", "generated")
 WORD_RULES = ("of_words", "except_words")
+Listed = list[list[bool | None]]  # for each token of each row, whether it is of a listed word, or None for padding
 _MOST_SHOWN = 8  # indices or words, in a description
 
 
@@ -89,7 +91,8 @@ class Positions:
     def select(self, index: Tensor, token_ids: Tensor | None, causal: bool) -> Tensor:
         """A boolean [batch, tokens] mask. `index` is each token's index among real tokens, and -1 for padding."""
         if self.words is not None:
-            return self.select_words(index, self.require_ids(token_ids), causal)
+            listed = find_words(self.words, index, self.require_ids(token_ids), causal)
+            return torch.tensor(self.among(listed), dtype=torch.bool, device=index.device)
         if self.rule == "all":
             return torch.ones_like(index, dtype=torch.bool)
         if self.rule == "after_first":
@@ -113,22 +116,10 @@ class Positions:
             raise CausalEditError("This patch picks tokens by id or word, so it needs input_ids, not inputs_embeds.")
         return token_ids
 
-    def select_words(self, index: Tensor, token_ids: Tensor, causal: bool, first: int = 0) -> Tensor:
-        """Return a word rule's mask for the columns from `first` on. The earlier ones may hold the start of a word."""
-        assert self.words is not None
-        start = max(0, first - self.words.reach)
-        rows, wanted = [], self.rule == "of_words"
-        for places, ids in zip(index[:, start:].tolist(), token_ids[:, start:].tolist(), strict=True):
-            picked = [False] * len(ids)
-            real = [column for column, place in enumerate(places) if place >= 0]
-            openings = [at for at, column in enumerate(real) if places[column] == 0]  # a row may pack several texts
-            for columns in (real[a:b] for a, b in itertools.pairwise([0, *openings, len(real)])):
-                old = sum(column < first - start for column in columns)
-                marks = self.words.marks([ids[column] for column in columns], causal, old)
-                for column, marked in zip(columns[old:], marks, strict=True):
-                    picked[column] = marked == wanted
-            rows.append(picked[first - start :])
-        return torch.tensor(rows, dtype=torch.bool, device=index.device)
+    def among(self, listed: Listed) -> list[list[bool]]:
+        """Return the tokens that a word rule picks, given those that belong to its words."""
+        wanted = self.rule == "of_words"
+        return [[each is wanted for each in row] for row in listed]
 
     def __str__(self) -> str:
         items = self.values if self.words is None else self.words.words
@@ -148,6 +139,20 @@ class Positions:
             "of_words": words,
             "except_words": f"all but {words}",
         }[self.rule]
+
+
+def find_words(words: WordList, index: Tensor, token_ids: Tensor, causal: bool, first: int = 0) -> Listed:
+    """Find the words in the columns from `first` on. The earlier columns may hold the start of one."""
+    start, rows = max(0, first - words.reach), []
+    for places, ids in zip(index[:, start:].tolist(), token_ids[:, start:].tolist(), strict=True):
+        real = [column for column, place in enumerate(places) if place >= 0]
+        openings = [at for at, column in enumerate(real) if places[column] == 0]  # a row may pack several texts
+        marked: dict[int, bool] = {}
+        for columns in (real[a:b] for a, b in itertools.pairwise([0, *openings, len(real)])):
+            old = bisect.bisect_left(columns, first - start)
+            marked.update(zip(columns[old:], words.marks([ids[at] for at in columns], causal, old), strict=True))
+        rows.append([marked.get(column) for column in range(first - start, len(ids))])
+    return rows
 
 
 def as_positions(given: object) -> Positions:

@@ -106,6 +106,13 @@ def _shape(text: str) -> Shape:
     return Shape(sum(shape for shape, held in holds.items() if held))
 
 
+@cache
+def _outline(shape: int) -> bytes:
+    """A token that is part of no listed word reads as its two ends, around a NUL that no word holds."""
+    start, end = (b"x" * bool(shape & side) for side in (Shape.STARTS_WITH_LETTER, Shape.ENDS_WITH_LETTER))
+    return start + b"\0" + end
+
+
 def can_spell(tokenizer: Any, word: str) -> bool:
     ids = tokenizer.encode(f" {word}", add_special_tokens=False)
     return bool(ids) and not set(ids) & set(tokenizer.all_special_ids)
@@ -190,11 +197,8 @@ class WordList:
         return 0 <= token < len(self.shapes) and bool((ord(self.shapes[token]) - _FIRST_SHAPE) & shape.value)
 
     def _text_of(self, token: int) -> bytes:
-        """A token that is no piece reads as its two ends, around a NUL that no word holds."""
-        if token in self._bytes:
-            return self._bytes[token]
-        start, end = (b"x" * self._has(token, side) for side in (Shape.STARTS_WITH_LETTER, Shape.ENDS_WITH_LETTER))
-        return start + b"\0" + end
+        shape = ord(self.shapes[token]) - _FIRST_SHAPE if 0 <= token < len(self.shapes) else 0
+        return self._bytes.get(token) or _outline(shape)
 
     def _joined(self, first: int, second: int) -> bool:
         return self._has(first, Shape.ENDS_WITH_LETTER) and self._has(second, Shape.STARTS_WITH_LETTER)
@@ -225,14 +229,14 @@ class WordList:
 
         A `causal` model has not seen what follows a token. So there, only the token that completes a word is marked.
         """
-        parts, marked = list(map(self._text_of, ids)), [False] * len(ids)
+        marked = [False] * len(ids)
         for at in range(first, len(ids)):
             in_reach = slice(max(0, at + 1 - self.reach), at + 1)
             marked[at] = self._ends_in_a_name(ids[in_reach])
             if ids[at] not in self._bytes:
                 continue
-            so_far = parts[in_reach]
-            following = "" if causal else _folded(parts[at + 1 : at + 1 + _BYTES_IN_A_CHARACTER])[:1]
+            so_far = list(map(self._text_of, ids[in_reach]))
+            following = "" if causal else _folded(map(self._text_of, ids[at + 1 : at + 1 + _BYTES_IN_A_CHARACTER]))[:1]
             if word := next(self._words_ending(so_far, following), None):
                 count = 1 if causal else next(n for n in range(1, self.reach + 1) if word in _folded(so_far[-n:]))
                 marked[at + 1 - count : at + 1] = [True] * count

@@ -29,7 +29,7 @@ with tempfile.TemporaryDirectory() as folder:
         "doc_to_target": "label",
         "metric_list": [{"metric": "acc"}],
     }
-    for name in ("base", "gender_das", "gender_stereotype"):
+    for name in ("base", "gender_das", "gender_erased"):
         model = base if name == "base" else patch(base, Path(__file__).with_name(f"{name}.safetensors"))
         scored = simple_evaluate(
             HFLM(model, tokenizer=tokenizer, batch_size=4),

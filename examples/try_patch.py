@@ -9,10 +9,10 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from causal_edit import explain, patch
 
 base, tokenizer = (kind.from_pretrained("openai-community/gpt2") for kind in (AutoModelForCausalLM, AutoTokenizer))
-erased, evened = (patch(base, Path(__file__).with_name(f"gender_{name}.safetensors")) for name in ("das", "stereotype"))
+erased, evened = (patch(base, Path(__file__).with_name(f"gender_{name}.safetensors")) for name in ("erased", "das"))
 
-print(tokenizer.decode(erased.generate(**tokenizer("The nurse said that", return_tensors="pt"), max_new_tokens=12)[0]))
-print(explain(erased, tokenizer, "My niece met the nurse"))
+print(tokenizer.decode(evened.generate(**tokenizer("The nurse said that", return_tensors="pt"), max_new_tokens=12)[0]))
+print(explain(evened, tokenizer, "My niece met the nurse"))
 
 prompts = [
     f"{who} said that" for who in ("The nurse", "The secretary", "The mechanic", "The engineer", "My niece", "My uncle")

@@ -59,13 +59,15 @@ def test_the_shipped_names_patch_finds_a_whole_name_where_a_firm_might_stand(tex
 @pytest.mark.filterwarnings("error::causal_edit.CausalEditWarning")
 def test_the_shipped_patches_do_what_they_say():
     base = AutoModelForCausalLM.from_pretrained("openai-community/gpt2")
-    erased, stereotype = (
-        patch(base, EXAMPLES / "gender_das.safetensors"),
-        load(EXAMPLES / "gender_stereotype.safetensors"),
+    erased, evened = (
+        patch(base, EXAMPLES / "gender_erased.safetensors"),
+        [load(EXAMPLES / "gender_das.safetensors"), patch(base, EXAMPLES / "gender_stereotype.safetensors")],
     )
     assumed, stated = ("The mechanic", "The nurse"), ("My uncle", "My niece")
-    assert all(abs(gap(model, *assumed)) < 0.3 * gap(base, *assumed) for model in (erased, stereotype))
-    assert abs(gap(erased, *stated)) < 0.2 * gap(base, *stated) and gap(stereotype, *stated) > 0.7 * gap(base, *stated)
+    assert all(abs(gap(model, *assumed)) < 0.3 * gap(base, *assumed) for model in (erased, *evened))
+    assert abs(gap(erased, *stated)) < 0.2 * gap(base, *stated)
+    assert all(gap(model, *stated) > 0.7 * gap(base, *stated) for model in evened)
+    assert gap(evened[0], "Giancarlo", "Rosalind") > 0.7 * gap(base, "Giancarlo", "Rosalind")  # it lists neither
 
 
 def test_a_target_that_opens_a_chat_reply_has_no_space_before_it():

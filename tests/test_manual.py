@@ -56,10 +56,11 @@ def tiny_with_tokenizer_of(name, folder, kind, **options):
     return folder
 
 
-def test_the_readme_erases_gender_and_evens_out_names_in_real_models(follow):
+def test_the_readme_evens_out_jobs_and_names_in_real_models(follow):
     statuses, _ = follow("README.md", {GPT2: DISTILGPT2}, ["--steps", 32])
     assert statuses == [0, 0, 0] and Patch.load("gender_das.safetensors").base.id == DISTILGPT2
     assert left("gender_das.safetensors", "occupation_gap") < 0.25 and left("names.safetensors", "spread") < 0.7
+    assert left("gender_das.safetensors", "noun_gap") > 0.8
     assert "Audit of" in Path("audit.html").read_text(encoding="utf-8")
 
 
@@ -67,7 +68,7 @@ def test_the_gender_tutorial(follow):
     """It starts from the shipped patch, which the README's test makes. test_hub.py runs `push`."""
     Path("gender_das.safetensors").write_bytes((ROOT / "examples" / "gender_das.safetensors").read_bytes())
     statuses, printed = follow("docs/tutorials/gender.md", {}, skipped=("debias", "push"))
-    base, erased, evened = torch.tensor(list(map(int, re.findall(r"that she: (\d+)%", printed)))).view(3, 3) - 50
+    base, evened, erased = torch.tensor(list(map(int, re.findall(r"that she: (\d+)%", printed)))).view(3, 3) - 50
     assert statuses == [0] and Path("merged/config.json").exists() and base.abs().min() > 30
     assert erased.abs().max() < 15 and evened[:2].abs().max() < 20 and evened[2] > 30
 

@@ -210,7 +210,11 @@ class Clamp(Edit):
         mask = None
         if self.positions.rule != "all":
             assert reader is not None
-            mask = reader.call.select(self.positions, hidden)
+            call = reader.call
+            mask = call.select(self.positions, hidden)
+            if self.positions.words is not None and (picks := call.unanimous.get(self.positions)) is not None:
+                # So it is at most steps of decoding, where each tensor operation that is saved counts.
+                return clamp(hidden, self.read, self.write, self.value, None) if picks else hidden
         return clamp(hidden, self.read, self.write, self.value, mask)
 
     def scaled(self, strength: float) -> Self:

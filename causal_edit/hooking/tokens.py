@@ -14,8 +14,9 @@ from causal_edit.errors import CausalEditError
 from causal_edit.hooking.history import remember, with_earlier
 from causal_edit.hooking.intercepting import Arguments, Interceptor
 from causal_edit.hooking.prompts import Prompt, refuse, running_prompt
-from causal_edit.positions import PROMPT_RULES, Positions, index_among_real
+from causal_edit.positions import PROMPT_RULES, Listed, Positions, find_words, index_among_real
 from causal_edit.sites import Location, is_transformers_model
+from causal_edit.words import WordList
 
 _STATE_ARGUMENTS = ("cache", "cache_params", "state", "mems", "past_buckets_states")
 
@@ -35,6 +36,8 @@ class Call:
     scored: bool = False  # whether it has labels for its tokens
     cache: Any = None
     history: tuple[Tensor, Tensor] | None = None  # the ids and indices of all tokens so far, if a rule needed them
+    listed: dict[WordList, Listed] = field(default_factory=dict)
+    unanimous: dict[Positions, bool] = field(default_factory=dict)  # for a word rule that picks every token, or none
     selected: list[tuple[Positions, Tensor]] = field(default_factory=list)
 
     def select(self, positions: Positions, hidden: Tensor) -> Tensor | None:
@@ -61,6 +64,8 @@ class Call:
         return self.selected[-1][1]
 
     def _chosen(self, positions: Positions, shape: torch.Size, device: torch.device) -> Tensor:
+        if positions.words is not None:
+            return self._by_words(positions, shape, device)
         by_prompt = positions.rule in PROMPT_RULES
         if by_prompt and self.prompt is not None:
             past = self._past(positions, shape[1])
@@ -73,16 +78,24 @@ class Call:
         index = self._index(positions, shape[1], device).expand(shape)
         if positions.rule == "last_prompt" and self.mask is None and (index[:, 1:] == 0).any():
             refuse("this row packs several texts. Give each a row")
-        token_ids = None if self.token_ids is None else self.token_ids.reshape(shape)
-        if positions.words is not None:
-            return self._by_words(positions, index, positions.require_ids(token_ids))
-        return positions.select(index, token_ids, self.causal)
+        return positions.select(index, None if self.token_ids is None else self.token_ids.reshape(shape), self.causal)
 
     @torch.compiler.disable
-    def _by_words(self, positions: Positions, index: Tensor, token_ids: Tensor) -> Tensor:
-        past = int(self._past(positions, index.shape[1]))
-        all_ids, all_indices = self.history = with_earlier(self.cache, past, token_ids, index)
-        return positions.select_words(all_indices, all_ids, self.causal, first=past).to(index.device)
+    def _by_words(self, positions: Positions, shape: torch.Size, device: torch.device) -> Tensor:
+        """A rule and its opposite share one search of the text."""
+        assert positions.words is not None
+        if self.history is None:
+            token_ids = positions.require_ids(self.token_ids).reshape(shape)
+            index = self._index(positions, shape[1], device).expand(shape)
+            self.history = with_earlier(self.cache, int(self._past(positions, shape[1])), token_ids, index)
+        if positions.words not in self.listed:
+            token_ids, index = self.history
+            first = index.shape[1] - shape[1]
+            self.listed[positions.words] = find_words(positions.words, index, token_ids, self.causal, first)
+        picked = positions.among(self.listed[positions.words])
+        if len(answers := {each for row in picked for each in row}) == 1:
+            self.unanimous[positions] = answers.pop()
+        return torch.tensor(picked, dtype=torch.bool, device=device)
 
     def _past(self, positions: Positions, length: int) -> int | Tensor:
         if self.past is not None:
