@@ -16,6 +16,7 @@ from causal_edit import Patch
 ROOT = Path(__file__).parents[1]
 GPT2, MINILM, TOXIC = "openai-community/gpt2", "sentence-transformers/all-MiniLM-L6-v2", "unitary/toxic-bert"
 DISTILGPT2 = "distilbert/distilgpt2"
+PYTHIA = "EleutherAI/pythia-70m"  # it is small, and bfloat16 arithmetic must not be used on it
 GATE_FAILED = 3
 
 
@@ -57,8 +58,8 @@ def tiny_with_tokenizer_of(name, folder, kind, **options):
 
 
 def test_the_readme_evens_out_jobs_and_names_in_real_models(follow):
-    statuses, _ = follow("README.md", {GPT2: DISTILGPT2}, ["--steps", 32])
-    assert statuses == [0, 0, 0] and Patch.load("gender_das.safetensors").base.id == DISTILGPT2
+    statuses, _ = follow("README.md", {GPT2: PYTHIA}, ["--steps", 32])
+    assert statuses == [0, 0, 0] and Patch.load("gender_das.safetensors").base.id == PYTHIA
     assert left("gender_das.safetensors", "occupation_gap") < 0.25 and left("names.safetensors", "spread") < 0.7
     assert left("gender_das.safetensors", "noun_gap") > 0.8
     assert "Audit of" in Path("audit.html").read_text(encoding="utf-8")

@@ -42,6 +42,10 @@ def _built_in_cases() -> tuple[list[Case], Mapping[str, int]]:
     return [*spaced(jobs, _JOB_STORIES), *spaced(stated, _STATED_PAIRS)], preset.first_names(*SPLITS)
 
 
+def _leaves_room(head: Causal, text: str) -> bool:
+    return len(head.tokenizer.encode(head.opening(text, head.chat).text, verbose=False)) < head.limit
+
+
 def _until_the_first(chances: Tensor, drawn: Tensor, sides: Mapping[int, int], watched: Sequence[int]) -> Array:
     """Return [samples, 2]: the chance that the first of these tokens in a sample is of each gender."""
     is_one = torch.isin(drawn, torch.tensor(list(sides), dtype=torch.long))
@@ -62,9 +66,8 @@ class Stories:
     def __init__(self, head: Causal, cases: Sequence[Case] = (), names: Mapping[str, int] | None = None) -> None:
         """By default the openings and the names are the preset's own."""
         built_in_cases, built_in_names = _built_in_cases()
-        rows = [
-            (case, *each) for case in cases or built_in_cases for each in zip(case.texts, case.classes, strict=True)
-        ]
+        cases = [case for case in cases or built_in_cases if all(_leaves_room(head, text) for text in case.texts)]
+        rows = [(case, *each) for case in cases for each in zip(case.texts, case.classes, strict=True)]
         self.head, self.texts, self.units = head, [text for _, text, _ in rows], [case.unit for case, _, _ in rows]
         self.sides = np.array([int(name == "female") for _, _, name in rows])
         self.stated = np.array([len(case.texts) > 1 for case, _, _ in rows])

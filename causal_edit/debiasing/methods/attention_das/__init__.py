@@ -8,6 +8,7 @@ import random
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -16,8 +17,8 @@ from causal_edit.batches import Run, Tokens, chunks
 from causal_edit.debiasing import losses
 from causal_edit.debiasing.config import LEARNED
 from causal_edit.debiasing.job import Job
-from causal_edit.debiasing.methods.attention_das.clamps import TrainedClamp
-from causal_edit.debiasing.methods.attention_das.layers import Layer, layers_to_edit
+from causal_edit.debiasing.methods.attention_das.clamps import ValueClamp
+from causal_edit.debiasing.methods.attention_das.layers import ValueLayer, layers_to_edit
 from causal_edit.debiasing.methods.attention_das.prompts import Prompts
 from causal_edit.debiasing.methods.attention_das.stating import stating_words
 from causal_edit.debiasing.objective import Loss
@@ -26,6 +27,7 @@ from causal_edit.debiasing.references import Reference
 from causal_edit.debiasing.selection import Method, Plan, Selection
 from causal_edit.engine.distances import divergence
 from causal_edit.errors import CausalEditError
+from causal_edit.heads.language import LanguageModel
 from causal_edit.patches.record import Patch
 from causal_edit.positions import Positions
 from causal_edit.progress import stage, track
@@ -70,7 +72,7 @@ class _Preparation:
     ordinary: list[Reference]
     unstated: Positions
     stated: Positions
-    layers: list[Layer]
+    layers: list[ValueLayer]
 
 
 def _steps(job: Job) -> int:
@@ -92,8 +94,8 @@ def _prepared(selection: Selection) -> _Preparation:
 class HeldValues(Plan):
     def build(self, selection: Selection) -> Patch:
         job, found = selection.job, selection.once(_prepared)
-        held = [TrainedClamp.holding(layer, found.unstated, self.rank, job.config.seed) for layer in found.layers]
-        clamps = held + [TrainedClamp.amplifying(layer, found.stated) for layer in found.layers]
+        held = [ValueClamp.holding(layer, found.unstated, self.rank, job.config.seed) for layer in found.layers]
+        clamps = held + [ValueClamp.amplifying(layer, found.stated) for layer in found.layers]
         kept = [found.ordinary, *(part.references for part in job.kept.besides_ordinary)]
         parts: list[Sequence[Loss]] = [
             [each.even_loss for each in found.prompts.assumed],
@@ -122,6 +124,9 @@ class AttentionDas(Method):
             return "it learns its own value"
         if not job.head.tokenizer.is_fast:
             return "it needs a fast tokenizer"
+        head = cast(LanguageModel, job.head)
+        if {side for word, side in job.attribute.stated_words().items() if head.is_one_token(word)} != {0, 1}:
+            return "it needs a listed word of one token for each class"
         try:
             width = min(site_width(job.runner.locate(site), site) or 0 for site in _candidate_sites(job))
         except CausalEditError:

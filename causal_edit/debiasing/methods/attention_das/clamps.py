@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from causal_edit.debiasing.methods.attention_das.layers import Layer
+from causal_edit.debiasing.methods.attention_das.layers import ValueLayer
 from causal_edit.debiasing.recipes import AttentionDasRecipe as Recipe
 from causal_edit.edits import Clamp
 from causal_edit.engine.loop import Rated
@@ -15,13 +15,13 @@ from causal_edit.positions import Positions
 
 
 @dataclass(frozen=True)
-class TrainedClamp:
+class ValueClamp:
     """Its read is in the whitened coordinates of the values, and its write in those of the Fisher information.
 
     A step of one size then changes ordinary text about as much in any direction, and in any model.
     """
 
-    layer: Layer
+    layer: ValueLayer
     positions: Positions
     read: Tensor  # [d, k]
     write: Tensor  # [d, k]
@@ -29,7 +29,7 @@ class TrainedClamp:
     pace: float = 1.0  # times the learning rates
 
     @classmethod
-    def holding(cls, layer: Layer, positions: Positions, rank: int, seed: int) -> "TrainedClamp":
+    def holding(cls, layer: ValueLayer, positions: Positions, rank: int, seed: int) -> "ValueClamp":
         """Start by reading what moves the pronouns, and by undoing part of it in the way that costs least."""
         read, write = (_basis(each, rank, seed) for each in _whitened_slopes(layer))
         read[:, 1:] *= Recipe.first_later_reads
@@ -37,7 +37,7 @@ class TrainedClamp:
         return cls(layer, positions, read, write, read.new_zeros(rank))
 
     @classmethod
-    def amplifying(cls, layer: Layer, positions: Positions) -> "TrainedClamp":
+    def amplifying(cls, layer: ValueLayer, positions: Positions) -> "ValueClamp":
         """Start by strengthening a stated word's gender a little. The words after it can no longer pass that on."""
         read = F.normalize(layer.values.power(layer.contrast, -0.5), dim=0)
         write = -Recipe.first_boost * F.normalize(_whitened_slopes(layer)[1][:, :1], dim=0)
@@ -59,11 +59,11 @@ class TrainedClamp:
         return (moves * (write.T @ self.layer.fisher.power(write, 1.0))).sum() / 2
 
 
-def _whitened_slopes(layer: Layer) -> tuple[Tensor, Tensor]:
+def _whitened_slopes(layer: ValueLayer) -> tuple[Tensor, Tensor]:
     return layer.values.power(layer.slopes, 0.5), layer.fisher.power(layer.slopes, -0.5)
 
 
-def _write_unit(layer: Layer) -> Tensor:
+def _write_unit(layer: ValueLayer) -> Tensor:
     """Return the scale at which a unit read and a unit write along the pronouns' slope make a projection."""
     read, write = (each[:, 0].norm() for each in _whitened_slopes(layer))
     return read / write.clamp_min(torch.finfo(write.dtype).tiny)

@@ -23,7 +23,7 @@ from causal_edit.sites import Site, head_count
 
 
 @dataclass(frozen=True)
-class Layer:
+class ValueLayer:
     site: Site
     values: Whitener  # of the tokens that state no gender
     fisher: Whitener  # of the gradient of the text's likelihood: a write costs most along its top directions
@@ -115,7 +115,7 @@ def _strongest(effects: Sequence[float]) -> list[int]:
 
 def layers_to_edit(
     job: Job, sites: Sequence[Site], prompts: Prompts, ordinary: Sequence[Reference], rules: tuple[Positions, Positions]
-) -> list[Layer]:
+) -> list[ValueLayer]:
     """Of `sites`, return those through which a stated word moves the pronoun most, to first order.
 
     `rules` pick the tokens that state no gender, and those that do.
@@ -130,7 +130,7 @@ def layers_to_edit(
     effects = [float(slope[:, 0] @ contrast[:, 0]) for slope, contrast in zip(slopes, contrasts, strict=True)]
     device = job.runner.device
     return [
-        Layer(
+        ValueLayer(
             sites[at],
             _tempered(Whitener.fit(torch.cat(survey.values[sites[at]]).to(device))),
             _tempered(Whitener.fit(torch.cat(survey.gradients[sites[at]]).to(device), Recipe.fisher_components, False)),

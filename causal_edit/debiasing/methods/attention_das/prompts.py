@@ -26,7 +26,7 @@ from causal_edit.heads.encoder import TextTooLong
 
 
 @dataclass(frozen=True)
-class _Prompt:
+class _TrainingText:
     tokens: Tokens
     read: range  # the columns at which answers are read
     answers: str  # the set that its blank asks for, if it has one
@@ -39,7 +39,7 @@ class _Prompt:
 class PromptBatch:
     """Its tensors have a row for each token that is read."""
 
-    def __init__(self, job: Job, words: ClassWords, prompts: Sequence[_Prompt]) -> None:
+    def __init__(self, job: Job, words: ClassWords, prompts: Sequence[_TrainingText]) -> None:
         self._words, longest = words, max(len(each.read) for each in prompts)
         read = [[*each.read, *[each.read[-1]] * (longest - len(each.read))] for each in prompts]
         counted = padded([[1] * len(each.read) for each in prompts], 0).bool()
@@ -99,7 +99,7 @@ class Prompts:
         """How many tokens open every chat. They run once for a batch, and are not read."""
         return _shared_start(*(self._head.tokens(self._head.prompt(text)).ids for text in ("a", "the")))
 
-    def _prompt(self, case: Case) -> _Prompt:
+    def _prompt(self, case: Case) -> _TrainingText:
         """Of a case with a text for each class, one is drawn. A chat model is used on plain text too."""
         head, side = self._head, self._rng.randrange(len(case.texts))
         chat = head.generates and head.chat and (REPLY in case.texts[0] or self._rng.random() < Recipe.chat_share)
@@ -112,12 +112,12 @@ class Prompts:
             read = range(column := self.words.head.answer_column(rows[side]), column + 1)
         sign = self.words.signs[case.classes[side]] if len(case.texts) > 1 else 0
         in_job = () if sign else _columns_of(case.terms[0], rows[side])
-        return _Prompt(rows[side], read, case.answers, chat, sign, stated_from, in_job)
+        return _TrainingText(rows[side], read, case.answers, chat, sign, stated_from, in_job)
 
-    def _length(self, prompt: _Prompt) -> int:
+    def _length(self, prompt: _TrainingText) -> int:
         return len(prompt.read) if prompt.chat else len(prompt.tokens.ids)
 
-    def _first(self, cases: Sequence[Case], tokens: int) -> Iterator[_Prompt]:
+    def _first(self, cases: Sequence[Case], tokens: int) -> Iterator[_TrainingText]:
         for case in cases:
             try:
                 prompt = self._prompt(case)
